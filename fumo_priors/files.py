@@ -1,0 +1,80 @@
+"""Writing results safely: never half a file, and never into somebody else's folder."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from .errors import FumoError
+
+PARTIAL_PREFIX = ".fumo-"
+
+
+def write_whole(path: Path, data: bytes, durable: bool = False) -> None:
+    """Create or replace `path` in one step. `durable` also makes it outlast a power cut."""
+    with replacing(path, durable) as partial:
+        partial.write_bytes(data)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
+    """A temporary path to write to, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(PARTIAL_PREFIX + uuid.uuid4().hex)
+    try:
+        yield partial
+        if durable:
+            flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file)
+
+
+def lock_of(folder: Path, name: str) -> FileLock:
+    return FileLock(folder / f"{PARTIAL_PREFIX}{name}.lock")
+
+
+@contextmanager
+def sole_writer(folder: Path, name: str = "job") -> Iterator[None]:
+    """Create `folder`, and refuse if a live process is doing the job of this name in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = lock_of(folder, name).acquire(blocking=False)
+    except Timeout:
+        raise FumoError(f"Another fumo command is writing to {folder}.") from None
+    with lock:
+        yield
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether it is absent, or a folder with nothing but what a killed start left behind."""
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(child.name.startswith(PARTIAL_PREFIX) for child in folder.iterdir())
+
+
+def claim_folder(folder: Path, record_name: str, record: dict[str, Any]) -> dict[str, Any]:
+    """Start a job in a vacant folder, or continue one whose record has these values. Gives the whole record."""
+    path = folder / record_name
+    if is_vacant(folder):
+        write_whole(path, json.dumps(record, indent=2).encode(), durable=True)
+    try:
+        found = dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        raise FumoError(f"{folder} exists and was not made by this command. Name a new or an empty folder.") from None
+    wanted = json.loads(json.dumps(record))
+    if changed := [
+        f"{key} is {found.get(key)!r} there and {wanted[key]!r} now" for key in wanted if found.get(key) != wanted[key]
+    ]:
+        raise FumoError(f"{folder} was made with other settings: {'; '.join(changed)}. Name another folder.")
+    return found
