@@ -1,0 +1,96 @@
+"""Photos, datasets and commands for the tests."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+from fumo_priors import open_store
+
+FUMO = str(Path(sys.executable).with_name("fumo"))
+REPOSITORY = Path(__file__).parents[1]
+_SCENES = ("astronaut", "coffee", "chelsea", "rocket")
+
+
+def real_data(name):
+    folder = REPOSITORY.parent / "shared" / "data" / name
+    if not folder.exists():
+        pytest.skip(f"the benchmark photos ({name}) are not beside this checkout")
+    return folder
+
+
+@functools.cache
+def _scene(number):
+    return Image.fromarray(getattr(skimage.data, _SCENES[number % len(_SCENES)])())
+
+
+def photo(seed, height=120, width=170):
+    """A different piece of a real photo for each seed."""
+    scene, rng = _scene(seed), np.random.default_rng(seed)
+    left, top, right, bottom = rng.uniform(0, 0.3, 4)
+    box = (left * scene.width, top * scene.height, (1 - right) * scene.width, (1 - bottom) * scene.height)
+    return np.array(scene.resize((width, height), Image.Resampling.BICUBIC, box))
+
+
+def with_glare(image, seed):
+    height, width = image.shape[:2]
+    y, x = np.random.default_rng(seed).uniform(0, 1, 2)
+    glare = 150 * np.exp(-8 * ((np.arange(height)[:, None] / height - y) ** 2 + (np.arange(width) / width - x) ** 2))
+    return np.clip(image + glare[..., None], 0, 255).astype(np.uint8)
+
+
+def save(path, image, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)
+    return path
+
+
+def write_photos(folder, count, first=0, **size):
+    for seed in range(first, first + count):
+        save(folder / f"{seed}.png", photo(seed, **size))
+    return folder
+
+
+def write_pairs(folder, count, first=0, **size):
+    for seed in range(first, first + count):
+        save(folder / "transmission_layer" / f"{seed}.png", photo(seed, **size))
+        save(folder / "blended" / f"{seed}.png", with_glare(photo(seed, **size), seed))
+    return folder
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def fumo(*arguments, status=0, **options):
+    """Run the installed command, and check its exit status and that it shows no traceback."""
+    result = subprocess.run([FUMO, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == status and "Traceback" not in result.stderr, result.stdout + result.stderr
+    return result
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_sample(one, other):
+    for name in ("mixed", "target", "reflection", "intensity", "residual", "scores", "boxes"):
+        np.testing.assert_array_equal(getattr(one, name), getattr(other, name), err_msg=f"{one.id}: {name}")
+
+
+def assert_same_store(first, second):
+    first, second = open_store(first), open_store(second)
+    assert first.ids == second.ids and first.ids
+    for sample_id in first.ids:
+        assert_same_sample(first[sample_id], second[sample_id])
