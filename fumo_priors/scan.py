@@ -1,0 +1,81 @@
+"""From a listing's paths to content hashes and sizes, reading only the files that have changed."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from .errors import BadInput
+from .images import content_hash, read_shape
+from .imported import prior_shape
+from .manifest import Entry, Listing
+from .progress import progress_bar
+from .store.records import FileRow, SampleRow
+
+_FILES_PER_TASK = 32
+
+
+def scan(
+    listings: list[Listing], known: dict[str, FileRow], with_priors: bool
+) -> tuple[dict[str, list[SampleRow]], dict[str, FileRow]]:
+    """Each source's samples by its origin, and the readable files by their paths."""
+    roles = ("mixed", "target", "reflection", "prior")[: 4 if with_priors else 3]
+    entries = [entry for listing in listings for entry in listing.entries if not entry.problem]
+    paths = {path: role for role in roles for entry in entries if (path := getattr(entry, role))}
+    files = {path: known[path] for path in paths if path in known and known[path].stamp == _stamp(path)}
+    problems = {}
+
+    def read(batch: list[str]) -> int:
+        for path in batch:
+            try:
+                files[path] = _read_file(path, paths[path])
+            except BadInput as error:
+                problems[path] = str(error)
+        return len(batch)
+
+    changed = [path for path in paths if path not in files]
+    batches = (changed[start : start + _FILES_PER_TASK] for start in range(0, len(changed), _FILES_PER_TASK))
+    with ThreadPoolExecutor(8) as pool, progress_bar("Listing", len(changed), "file") as bar:
+        for count in pool.map(read, batches):
+            bar.update(count)
+
+    def row(entry: Entry) -> SampleRow:
+        named = {role: path for role in roles if (path := getattr(entry, role))}
+        problem = entry.problem or next((problems[p] for p in named.values() if p in problems), None)
+        if with_priors and not entry.prior:
+            problem = problem or "its line has no `prior` to import"
+        if problem := problem or _unequal_sizes({role: files[path] for role, path in named.items()}):
+            return SampleRow(entry.id, 0, problem=problem)
+        hashes = {role: files[path].hash for role, path in named.items()}
+        return SampleRow(entry.id, 0, files[entry.mixed].shape, group=entry.group or "", **hashes)
+
+    return {listing.origin: [row(entry) for entry in listing.entries] for listing in listings}, files
+
+
+def _stamp(path: str) -> str | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (pathlib is slow)
+    except OSError:
+        return None
+    # The change time catches edits that keep the size and put the modification time back.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _read_file(path: str, role: str) -> FileRow:
+    stamp = _stamp(path)
+    try:
+        with Path(path).open("rb") as file:
+            shape = prior_shape(file, path) if role == "prior" else read_shape(file, path)
+            file.seek(0)
+            return FileRow(stamp or "", content_hash(file), shape)
+    except FileNotFoundError:
+        raise BadInput(f"{path} is missing") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _unequal_sizes(files: dict[str, FileRow]) -> str | None:
+    height, width = files["mixed"].shape
+    for role, file in files.items():
+        if file.shape != (height, width):
+            return f"sizes differ: the mixed image is {width}×{height}, its {role} {file.shape[1]}×{file.shape[0]}"
+    return None
