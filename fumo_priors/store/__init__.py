@@ -1,0 +1,1 @@
+"""The Zarr store. docs/store.md describes its format."""

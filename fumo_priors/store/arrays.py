@@ -1,0 +1,105 @@
+"""Writing and reading a part's Zarr arrays. Every read is checked, as Zarr reads a lost chunk as zeros."""
+
+import functools
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+import zarr
+from zarr.codecs import ZstdCodec
+
+from ..errors import DamagedStore
+from ..evidence import Evidence
+from ..files import flush_to_disk
+from ..patches import Shape, grid_shape
+from .contents import REPAIR, Located
+from .records import EvidenceIndex, EvidenceRow, LayerRow, MapRow, Marker, write_record
+
+
+def checksum(array: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).data) >> 11  # Exact in any JSON reader.
+
+
+def write_part(parent: Path, writer: str, arrays: dict[str, np.ndarray], index: object) -> Path:
+    """Commit a new part. Each array is one shard with one chunk for each index of its first axis."""
+    part = parent / f"{time.time_ns():x}_{uuid.uuid4().hex[:6]}_{writer}"
+    part.mkdir()
+    sizes = {}
+    for name, data in arrays.items():
+        if not len(data):
+            continue
+        zarr.create_array(
+            str(part / name),
+            shape=data.shape,
+            dtype=data.dtype,
+            chunks=(1, *data.shape[1:]),
+            shards=data.shape,
+            compressors=ZstdCodec(level=1),
+            chunk_key_encoding={"name": "default", "separator": "."},
+            config={"write_empty_chunks": True},  # Spares comparing every pixel with the fill value.
+        )[...] = data
+        for file in (part / name).iterdir():
+            flush_to_disk(file)
+            sizes[f"{name}/{file.name}"] = file.stat().st_size
+    write_record(part, Marker(sizes, index))
+    return part
+
+
+def write_evidence(parent: Path, writer: str, evidence: dict[str, Evidence]) -> list[Located[EvidenceRow]]:
+    """Commit the evidence of some photos, by their hashes, whether whole or not."""
+    rows, start = [], 0
+    for mixed, photo in evidence.items():
+        rows.append(EvidenceRow(mixed, photo.shape, photo.patch, start, photo.queries_left, photo.box_query))
+        start += photo.unscored.size
+    logits = np.concatenate([photo.logits.reshape(-1, photo.logits.shape[-1]) for photo in evidence.values()])
+    part = write_part(parent, writer, {"logits": logits[None]}, EvidenceIndex(checksum(logits), rows))
+    return [Located(str(part), checksum(logits), row) for row in rows]
+
+
+def read_evidence(located: Located[EvidenceRow]) -> Evidence:
+    row = located.row
+    rows, columns = grid_shape(row.shape, row.patch)
+    logits = _logits(located.part, located.place)[row.start : row.start + rows * columns]
+    return Evidence(row.shape, row.patch, logits.reshape(rows, columns, -1).copy(), row.box_query)
+
+
+def read_map(located: Located[MapRow], name: str) -> np.ndarray:
+    """`mixed` or `lowpass` as (H, W, 3) uint8, or `intensity` as (H, W) uint8."""
+    return _read_image(located, name, located.row.shape, located.row.checksums[name])
+
+
+def read_layer(located: Located[LayerRow]) -> np.ndarray:
+    """(H, W, 3) uint8."""
+    return _read_image(located, "layers", located.row.shape, located.row.checksum)
+
+
+def read_logits(part: str, expected: int) -> np.ndarray:
+    """(patches, 5) float32 of all the photos in a part."""
+    return _read(part, "logits", (0,), expected)
+
+
+_logits = functools.lru_cache(maxsize=16)(read_logits)
+
+
+def _read_image(located: Located[Any], name: str, shape: Shape, expected: int) -> np.ndarray:
+    return _read(located.part, name, (located.place, slice(shape[0]), slice(shape[1])), expected)
+
+
+@functools.lru_cache(maxsize=1024)
+def _open(part: str, name: str) -> zarr.Array:
+    return zarr.open_array(f"{part}/{name}", mode="r", zarr_format=3)
+
+
+def _read(part: str, name: str, selection: tuple[int | slice, ...], expected: int) -> np.ndarray:
+    try:
+        data = np.ascontiguousarray(_open(part, name)[selection])
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # Each codec has its own way of rejecting bad bytes.
+        raise DamagedStore(f"{part}/{name} cannot be read ({error}). {REPAIR}") from error
+    if checksum(data) != expected:
+        raise DamagedStore(f"{part}/{name} is missing or has been altered. {REPAIR}")
+    return data

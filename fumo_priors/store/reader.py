@@ -1,0 +1,150 @@
+"""`open_store`: a store's complete samples, by id."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ..boxes import BoxStatus
+from ..errors import DamagedStore
+from ..evidence import Evidence
+from ..imported import patch_scores
+from ..maps import residual_of
+from ..patches import Shape, expected_scores, label_probabilities, patch_size
+from ..settings import MapSettings, ScorerSettings
+from .arrays import read_evidence, read_layer, read_map
+from .contents import REPAIR, Contents
+from .records import SampleRow
+
+
+def open_store(path: str | Path) -> "Store":
+    """Open a store for reading, as it is at this moment. A job may still be adding to it."""
+    contents = Contents(path)
+    if contents.damage:
+        raise DamagedStore(f"{next(iter(contents.damage.values()))} {REPAIR}")
+    return Store(contents)
+
+
+class Sample:
+    """One photo with its priors. Each array is read, and checked, when it is first used."""
+
+    def __init__(self, contents: Contents, row: SampleRow) -> None:
+        self.id = row.id
+        self.group = row.group or None
+        self.source_shape: Shape = row.shape
+        self.shape: Shape = contents.maps[row.key].row.shape
+        self._root = contents.root
+        self._maps = contents.maps[row.key]
+        self._target = contents.layers.get(row.target)
+        self._reflection = contents.layers.get(row.reflection)
+        self._evidence = contents.evidence.get(row.mixed)
+
+    def __repr__(self) -> str:
+        height, width = self.shape
+        return f"<Sample {self.id!r}, {width}×{height}>"
+
+    @cached_property
+    def mixed(self) -> np.ndarray:
+        """(H, W, 3) uint8 RGB at the store's size."""
+        return self.stored("mixed")
+
+    @cached_property
+    def target(self) -> np.ndarray | None:
+        """Like `mixed`, or None."""
+        return read_layer(self._target) if self._target else None
+
+    @cached_property
+    def reflection(self) -> np.ndarray | None:
+        """Like `mixed`, or None."""
+        return read_layer(self._reflection) if self._reflection else None
+
+    @cached_property
+    def intensity(self) -> np.ndarray:
+        """(H, W) float32 in [0, 1]."""
+        return self.stored("intensity") / np.float32(255)
+
+    @cached_property
+    def residual(self) -> np.ndarray:
+        """(H, W, 3) float32, signed, for an image in [0, 1]."""
+        # Read again, so that editing `self.mixed` in place cannot change the prior.
+        return residual_of(self.stored("mixed"), self.stored("lowpass"))
+
+    def stored(self, name: Literal["mixed", "lowpass", "intensity"]) -> np.ndarray:
+        """One of its uint8 arrays as it is kept, for callers that crop before they convert."""
+        return read_map(self._maps, name)
+
+    @cached_property
+    def evidence(self) -> Evidence | None:
+        """The scorer's raw output, or None where the intensity was imported."""
+        return read_evidence(self._evidence) if self._evidence else None
+
+    @property
+    def patch(self) -> int:
+        """The side of a scored patch, in source pixels."""
+        return patch_size(self.source_shape, self._root.scorer.settings)
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        """(rows, columns) float32 in [1, 5], before any boost."""
+        if self.evidence is None:
+            return patch_scores(self.intensity, self.source_shape, self._root)
+        return expected_scores(self.evidence.logits, self._root.maps.temperature)
+
+    @property
+    def probabilities(self) -> np.ndarray | None:
+        """(rows, columns, 5) for None, Minor, Mid, Major and Critical; None if the intensity was imported."""
+        if self.evidence is None:
+            return None
+        return label_probabilities(self.evidence.logits, self._root.maps.temperature)
+
+    @cached_property
+    def boxes(self) -> np.ndarray:
+        """(n, 4) float32 x1, y1, x2, y2 in source pixels. If there are none, `box_status` says why."""
+        return self.evidence.boxes()[0] if self.evidence else np.empty((0, 4), np.float32)
+
+    @property
+    def box_status(self) -> BoxStatus:
+        return self._maps.row.statistics.box_status
+
+    @property
+    def box_reply(self) -> str | None:
+        query = self._evidence and self._evidence.row.box_query
+        return query.reply if query else None
+
+
+class Store(Mapping[str, Sample]):
+    """A read-only mapping from id to `Sample`. It can be pickled and sent to other processes."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self.path = contents.path
+        self.scorer: ScorerSettings = contents.root.scorer.settings
+        self.maps: MapSettings = contents.root.maps
+        self.scorer_fingerprint = contents.root.scorer_fingerprint
+        self.maps_fingerprint = contents.root.maps_fingerprint
+        self._rows = {row.id: row for row in contents.complete}
+        self.ids = list(self._rows)
+
+    def __repr__(self) -> str:
+        return f"<Store {str(self.path)!r}, {len(self):,} of {len(self.contents.catalog.samples):,} samples>"
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.ids)
+
+    def __contains__(self, sample_id: object) -> bool:
+        return sample_id in self._rows
+
+    def __getitem__(self, sample_id: str) -> Sample:
+        if sample_id not in self._rows:
+            raise KeyError(f"{self.path.name} has no complete sample {sample_id!r}")
+        return Sample(self.contents, self._rows[sample_id])
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The cause, by id, for each sample that failed."""
+        return self.contents.failures()

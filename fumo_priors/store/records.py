@@ -1,0 +1,158 @@
+"""Everything that a store keeps as JSON. Changing the meaning or order of a field needs a new FORMAT."""
+
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ..boxes import BoxStatus
+from ..errors import DamagedStore, FumoError
+from ..evidence import BoxQuery
+from ..files import write_whole
+from ..patches import Shape
+from ..settings import MapSettings, ScorerIdentity
+
+FORMAT = 1
+RECORD_FILE = "zarr.json"
+SCORE_BINS = 16
+SIGNATURE_SIDE = 8
+
+Record = TypeVar("Record")
+
+
+class Row(Struct, array_like=True, gc=False):
+    """One of very many: kept as a JSON array, and out of the garbage collector's way."""
+
+
+class Root(Struct):
+    scorer: ScorerIdentity
+    maps: MapSettings
+    scorer_fingerprint: str
+    maps_fingerprint: str
+
+
+class SampleRow(Row):
+    """A sample, with its files as content hashes."""
+
+    id: str
+    source: int  # Its place in `Catalog.sources`.
+    shape: Shape = (0, 0)  # Of the source photo, upright.
+    mixed: str = ""
+    target: str = ""
+    reflection: str = ""
+    prior: str = ""
+    group: str = ""
+    problem: str = ""  # Set where the files could not be listed; the hashes are then empty.
+
+    @property
+    def key(self) -> str:
+        """What its maps and statistics depend on. Samples with one key share them."""
+        return f"{self.mixed}/{self.target}/{self.prior}"
+
+    @property
+    def layers(self) -> list[str]:
+        return [layer for layer in (self.target, self.reflection) if layer]
+
+
+class SourceRow(Row):
+    origin: str
+    prefix: str  # Put before its ids where they would collide with another source's.
+
+
+class Catalog(Struct):
+    sources: list[SourceRow] = []
+    samples: list[SampleRow] = []
+
+
+class FileRow(Row):
+    stamp: str  # Size and times; while they stand, the file is not hashed again.
+    hash: str
+    shape: Shape
+
+
+class EvidenceRow(Row):
+    mixed: str
+    shape: Shape
+    patch: int
+    start: int  # Its first patch in the part's `logits`.
+    queries_left: int
+    box_query: BoxQuery | None
+
+
+class Statistics(Row):
+    mean_intensity: float
+    lowest_score: float
+    mean_score: float
+    highest_score: float
+    score_counts: bytes  # (SCORE_BINS,) <u4: its patches in equal bins over [1, 5].
+    box_count: int
+    box_status: BoxStatus
+    signature: bytes  # (SIGNATURE_SIDE²,) u1: the photo in grey, for finding duplicates.
+    target_signature: bytes = b""
+    cells: bytes = b""  # (cells, 3) <f4: mean intensity, brightness and |mixed − target|.
+    shift: tuple[float, float] | None = None  # The target's (x, y) offset in source pixels, if measurable.
+
+
+class MapRow(Row):
+    key: str
+    shape: Shape
+    checksums: dict[str, int]  # By array.
+    statistics: Statistics
+
+
+class LayerRow(Row):
+    hash: str
+    shape: Shape
+    checksum: int
+
+
+class EvidenceIndex(Struct):
+    checksum: int
+    rows: list[EvidenceRow]
+
+
+class MapIndex(Struct):
+    rows: list[MapRow]
+    layers: list[LayerRow]
+
+
+class Marker(Struct, Generic[Record]):
+    """A part's last file. The part counts once this exists."""
+
+    sizes: dict[str, int]  # The bytes in each of its other files.
+    index: Record
+
+
+class _Attributes(Struct):
+    fumo_format: int = 0
+    fumo: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Group(Struct):
+    zarr_format: int = 3
+    node_type: str = "group"
+    attributes: _Attributes = msgspec.field(default_factory=_Attributes)
+
+
+def write_record(folder: Path, record: object = None) -> None:
+    """Make `folder` a Zarr group with `record` among its attributes, in one step."""
+    group = _Group(attributes=_Attributes(FORMAT, msgspec.Raw(msgspec.json.encode(record))))
+    write_whole(folder / RECORD_FILE, msgspec.json.encode(group), durable=True)
+
+
+def read_record(folder: Path, kind: type[Record]) -> Record | None:
+    """None if fumo has written no record there."""
+    path = folder / RECORD_FILE
+    try:
+        attributes = msgspec.json.decode(path.read_bytes(), type=_Group).attributes
+        if attributes.fumo_format > FORMAT:
+            raise FumoError(
+                f"{folder} has store format {attributes.fumo_format}, and this fumo reads up to format "
+                f"{FORMAT}. Upgrade fumo."
+            )
+        return msgspec.json.decode(attributes.fumo, type=kind) if attributes.fumo_format else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise DamagedStore(f"{path} is damaged: {error}.") from None

@@ -1,0 +1,106 @@
+"""Opening a store for a job: creating it, locking it, listing samples in it and clearing broken parts."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import Timeout
+
+from ..errors import FumoError
+from ..files import is_vacant, lock_of
+from ..progress import counted, first_few, log
+from ..settings import MapSettings, ScorerIdentity, fingerprint
+from .catalog import merge
+from .contents import Contents, is_committed, read_files, subfolders
+from .records import RECORD_FILE, Catalog, FileRow, Root, SampleRow, read_record, write_record
+from .verify import find_damage
+
+
+def existing_root(path: Path) -> Root | None:
+    """The store's record, or None where one can be created. Anything else at `path` is refused."""
+    if is_vacant(path):
+        return None
+    if not (root := read_record(path, Root)):
+        raise FumoError(f"{path} exists and is not a fumo store. Name a new or an empty folder.")
+    return root
+
+
+def has_results(path: Path) -> bool:
+    folders = subfolders(path / "evidence") + subfolders(path / "maps")
+    return any(is_committed(part) for folder in folders for part in subfolders(folder))
+
+
+class Writer:
+    """One job's hold on a store. Jobs with different names can write at the same time."""
+
+    def __init__(self, path: Path, name: str, scorer: ScorerIdentity, maps: MapSettings) -> None:
+        self.path = path
+        self.name = name
+        self.root = Root(scorer, maps, scorer.fingerprint, fingerprint(scorer.fingerprint, maps))
+
+    def register(self, listed: dict[str, list[SampleRow]], files: dict[str, FileRow]) -> list[SampleRow]:
+        """Record the settings and the sources' samples. Gives those samples with their final ids."""
+        with lock_of(self.path, "records"):
+            if read_record(self.path, Root) != self.root:
+                write_record(self.path, self.root)
+            for kind, name in (("evidence", self.root.scorer_fingerprint), ("maps", self.root.maps_fingerprint)):
+                if not is_committed(self.path / kind / name):
+                    write_record(self.path / kind)
+                    write_record(self.path / kind / name, self.root)
+
+            old = read_record(self.path / "catalog", Catalog) or Catalog()
+            catalog, samples, dropped = merge(old, listed)
+            if catalog != old:
+                write_record(self.path / "catalog", catalog)
+            known = read_files(self.path)
+            in_use = {h for row in catalog.samples for h in (row.mixed, row.target, row.reflection, row.prior)}
+            current = {path: file for path, file in (known | files).items() if file.hash in in_use}
+            if current != known:
+                write_record(self.path / "files", current)
+        if dropped:
+            log.warning(
+                f"{counted(dropped, 'sample')} no longer in the source left the store's list. "
+                "Their priors stay cached, in case they come back."
+            )
+        return samples
+
+    def repaired_contents(self, verify: bool) -> Contents:
+        """The contents once unfinished and damaged parts are gone, so that their work is pending again."""
+        contents = Contents(self.path, self.root)
+        for part in subfolders(contents.evidence_folder) + subfolders(contents.maps_folder):
+            if not is_committed(part):
+                self._remove_if_abandoned(part)
+        markers = contents.evidence_parts | contents.map_parts
+        touched = [part for part, marker in markers.items() if _touched_since_commit(part, marker.sizes)]
+        damage = contents.damage | find_damage(contents, None if verify else touched)
+        for part in touched:
+            if part not in damage:
+                (part / RECORD_FILE).touch()  # A copied store is then read back once, not on every run.
+        if not damage:
+            return contents
+        log.warning(f"Redoing {counted(len(damage), 'damaged part')}:\n{first_few(list(damage.values()))}")
+        for part in damage:
+            (part / RECORD_FILE).unlink(missing_ok=True)
+            shutil.rmtree(part, ignore_errors=True)
+        return Contents(self.path, self.root)
+
+    def record_failures(self, causes: dict[str, str]) -> None:
+        """Replace this job's causes, which go by `failure_key`."""
+        folder = self.path / "failures" / self.name
+        if causes != (read_record(folder, dict[str, str]) or {}):
+            write_record(folder.parent)
+            write_record(folder, causes)
+
+    def _remove_if_abandoned(self, part: Path) -> None:
+        writer = part.name.rpartition("_")[2]
+        if writer == self.name:
+            shutil.rmtree(part, ignore_errors=True)
+            return
+        with suppress(Timeout), lock_of(self.path, writer).acquire(blocking=False):
+            if not is_committed(part):
+                shutil.rmtree(part, ignore_errors=True)
+
+
+def _touched_since_commit(part: Path, sizes: dict[str, int]) -> bool:
+    committed = (part / RECORD_FILE).stat().st_mtime_ns
+    return any((part / name).stat().st_mtime_ns > committed for name in sizes)

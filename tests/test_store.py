@@ -1,0 +1,92 @@
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import zarr
+from helpers import assert_same_sample, photo, save, write_lines, write_pairs, write_photos
+
+from fumo_priors import FumoError, open_store
+from fumo_priors.store.contents import Contents
+
+
+def test_samples_have_the_documented_arrays_and_need_no_source(tmp_path, store, precompute):
+    pairs = write_pairs(tmp_path / "pairs", 2)
+    save(pairs / "reflection_layer/1.png", photo(7))
+    precompute(pairs, store, size="native")
+    shutil.rmtree(pairs)
+    opened = open_store(store.rename(tmp_path / "moved"))
+    assert opened.ids == ["blended/0.png", "blended/1.png"] and len(opened) == 2
+    sample = opened["blended/1.png"]
+    np.testing.assert_array_equal(sample.target, photo(1))
+    np.testing.assert_array_equal(sample.reflection, photo(7))
+    assert opened["blended/0.png"].reflection is None
+    assert (sample.mixed.dtype, sample.mixed.shape, sample.intensity.shape) == (np.uint8, (120, 170, 3), (120, 170))
+    assert (sample.scores.shape, sample.probabilities.shape, sample.boxes.shape) == ((2, 3), (2, 3, 5), (0, 4))
+    assert_same_sample(pickle.loads(pickle.dumps(opened))["blended/1.png"], sample)
+    with pytest.raises(KeyError, match="no complete sample"):
+        opened["1.png"]
+
+
+def test_plain_zarr_reads_the_arrays(tmp_path, store, precompute):
+    precompute(write_photos(tmp_path / "photos", 1), store, size="native")
+    root = zarr.open_group(store, mode="r")
+    (part,) = root["maps"][root.attrs["fumo"]["maps_fingerprint"]].group_values()
+    assert part["mixed"].shards and part["mixed"].metadata.zarr_format == 3
+    np.testing.assert_array_equal(part["mixed"][0], photo(0))
+
+
+def test_a_shared_target_is_kept_once_even_if_its_first_frame_fails(tmp_path, store, precompute):
+    write_photos(tmp_path, 9)
+    (tmp_path / "1.png").write_bytes((tmp_path / "1.png").read_bytes()[:3000])
+    rows = [{"mixed": f"{frame}.png", "target": "0.png"} for frame in range(1, 9)]
+    assert precompute(write_lines(tmp_path / "m.jsonl", rows), store).complete == 7
+    assert sum(len(marker.index.layers) for marker in Contents(store).map_parts.values()) == 1
+
+
+def test_copies_of_a_photo_are_scored_once(tmp_path, store, precompute):
+    for name in ("a.png", "b.png"):
+        save(tmp_path / "photos" / name, photo(0))
+    result = precompute(tmp_path / "photos", store)
+    assert (result.scored, result.complete) == (1, 2)
+
+
+def test_sources_with_the_same_names_stay_apart(tmp_path, store, precompute):
+    sources = [write_photos(tmp_path / name / "test", 1) for name in "ab"]
+    save(sources[1] / "0.png", photo(1))
+    precompute(sources, store, size="native")
+    assert open_store(store).ids == ["a/test/0.png", "b/test/0.png"]
+    np.testing.assert_array_equal(open_store(store)["b/test/0.png"].mixed, photo(1))
+
+
+def test_a_later_source_adds_to_the_store_and_keeps_earlier_ids(tmp_path, store, precompute):
+    precompute(first := write_photos(tmp_path / "first", 2), store)
+    shutil.rmtree(first)
+    later = save(tmp_path / "later/0.png", photo(8)).parent
+    for _ in range(2):
+        precompute(later, store)
+        assert open_store(store).ids == ["0.png", "1.png", "later/0.png"]
+
+
+def test_a_moved_dataset_and_its_manifest_are_the_same_samples(tmp_path, store, precompute):
+    precompute(photos := write_photos(tmp_path / "photos", 3), store)
+    moved = photos.rename(tmp_path / "moved")
+    save(moved / "2.png", photo(9))
+    assert precompute(moved, store).scored == 1
+    assert precompute(write_lines(moved / "m.jsonl", [{"mixed": "1.png"}]), store).mapped == 0
+    assert sorted(open_store(store).ids) == ["0.png", "1.png", "2.png"]
+
+
+def test_a_removed_photo_leaves_the_list_and_comes_back_for_free(tmp_path, store, precompute):
+    precompute(photos := write_photos(tmp_path / "photos", 2), store)
+    (photos / "0.png").unlink()
+    precompute(photos, store)
+    assert open_store(store).ids == ["1.png"]
+    result = precompute(write_photos(photos, 2), store)
+    assert (result.complete, result.scored, result.mapped) == (2, 0, 0)
+
+
+def test_opening_something_else_says_so(tmp_path):
+    for path, message in ((tmp_path, "not a fumo store"), (tmp_path / "no", "does not exist"), ("s3://a/b", "local")):
+        with pytest.raises(FumoError, match=message):
+            open_store(path)
