@@ -1,0 +1,28 @@
+"""Which scorer a new store gets when none is named."""
+
+from ..errors import FumoError
+from ..progress import log
+from ..settings import LIGHT, QWEN, Settings
+
+MOST_PHOTOS_BY_DEFAULT = 1000
+_QWEN_BYTES = 21 * 2**30  # A 24 GB card reports between 22 and 24 GiB.
+
+
+def default_model(settings: Settings, photos: int) -> str:
+    if settings.server.urls or settings.run.backend != "auto":
+        return QWEN
+    from .devices import gpu_memory
+
+    together = settings.vllm.get("tensor_parallel_size", 1) * settings.vllm.get("pipeline_parallel_size", 1)
+    if sum(sorted(gpu_memory(), reverse=True)[:together]) >= _QWEN_BYTES:
+        return QWEN
+    if photos > MOST_PHOTOS_BY_DEFAULT:
+        raise FumoError(
+            f"No GPU here can hold Qwen2.5-VL, and {photos:,} photos are too many to give another scorer unasked. "
+            f"For the paper's prior, run on a 24 GB GPU or give --server URL. For fumo's own, give --model {LIGHT}."
+        )
+    log.warning(
+        "No GPU here can hold Qwen2.5-VL, so this uses fumo's light scorer, which is not the paper's prior. "
+        "Choose with --model or --server."
+    )
+    return LIGHT

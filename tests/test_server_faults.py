@@ -1,0 +1,121 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+from fake_server import FIRST_LABEL_ID, FakeServer
+from helpers import assert_same_store, photo, save, write_photos
+from vllm_on_cpu import free_port
+
+from fumo_priors import FumoError, inspect_store, open_store
+from fumo_priors.store.contents import Contents
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return write_photos(tmp_path / "photos", 3)
+
+
+def is_box_query(body):
+    return not body.get("logprobs")
+
+
+def test_boxes_come_back_in_source_pixels(tmp_path, store, served, server):
+    save(tmp_path / "large.jpg", photo(0, 1800, 2700))
+    server.reply = "[[0, 280, 854, 1148]]"
+    served(tmp_path / "large.jpg", store)
+    assert server.boxes[0].shape == (1148, 1708, 3)
+    assert {patch.shape for patch in server.patches} == {(196, 196, 3)}
+    sample = open_store(store)["large.jpg"]
+    np.testing.assert_allclose(sample.boxes, [[0, 280 / 1148 * 1800, 1350, 1800]], rtol=1e-6)
+    assert sample.scores.shape == (9, 14) and sample.evidence.box_query.seen == (1148, 1708)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [(None, "no logit for Mid"), (math.nan, "not finite"), (-math.inf, "not finite"), (-9999.0, "not finite")],
+)
+def test_a_missing_or_non_finite_logit_is_an_error(photos, store, served, server, value, cause):
+    def edit(logprobs):
+        del logprobs[FIRST_LABEL_ID + 2]
+        return logprobs if value is None else logprobs | {FIRST_LABEL_ID + 2: value}
+
+    server.edit_logprobs = edit
+    result = served(photos, store)
+    assert len(result.failures) == 3 and all(cause in why for why in result.failures.values())
+    assert open_store(store).ids == []
+
+
+def test_a_failed_box_query_is_not_no_boxes_and_only_it_is_repeated(photos, store, served, server):
+    server.fault = lambda body: (400, "prompt too long") if is_box_query(body) else None
+    result = served(photos, store)
+    assert all("box query failed" in why and "prompt too long" in why for why in result.failures.values())
+    assert inspect_store(store)["failed"] == 3
+    assert all("prompt too long" in one.row.box_query.error for one in Contents(store).evidence.values())
+
+    server.fault, patches = lambda body: None, len(server.patches)
+    assert not served(photos, store).failures
+    assert (len(server.patches), len(server.boxes)) == (patches, 3)
+    assert inspect_store(store)["boxes"] == {"none": 3} and inspect_store(store)["failed"] == 0
+
+
+def test_an_unreadable_reply_is_kept_and_counted_apart(photos, store, served, server):
+    server.reply = "I am unable to say."
+    assert not served(photos, store).failures
+    sample = open_store(store)["0.png"]
+    assert (sample.box_status, sample.box_reply, sample.boxes.shape) == ("unreadable", server.reply, (0, 4))
+
+
+def test_passing_faults_change_nothing(photos, store, tmp_path, served, server):
+    served(photos, tmp_path / "calm.zarr")
+    faults = itertools.cycle([(429, "busy"), None, (500, "oops"), None, (200, "<html>"), None, (200, "{}"), None])
+    server.fault = lambda body: next(faults)
+    assert not served(photos, store, config={"server": {"attempts": 30, "backoff": 0.001}}).failures
+    assert_same_store(store, tmp_path / "calm.zarr")
+
+
+def test_requests_are_bounded_and_shared_among_servers(photos, store, served, server):
+    other = FakeServer(server.model)
+    server.delay = other.delay = 0.05
+    served(photos, store, server=[server.url, other.url], config={"server": {"concurrency": 2}})
+    other.stop()
+    assert server.most_busy == other.most_busy == 2 and server.queries + other.queries == 21
+
+
+def test_one_server_takes_over_from_another(photos, store, served, server):
+    other = FakeServer(server.model)
+    other.fault = lambda body: (503, "restarting")
+    assert not served(photos, store, server=[other.url, server.url]).failures
+    other.stop()
+    assert server.queries == 21
+
+
+def test_a_server_that_stays_away_stops_the_job_and_loses_nothing(photos, store, served, server):
+    server.fault = lambda body: (503, "gone") if server.queries >= 10 else None
+    with pytest.raises(FumoError, match="Run again to continue"):
+        served(photos, store)
+    server.fault = lambda body: None
+    assert not served(photos, store).failures
+    assert server.queries == 21
+
+
+def test_a_slow_server_times_out(photos, store, served, server):
+    server.delay = 2
+    with pytest.raises(FumoError, match=r"did not answer within 0\.3 s"):
+        served(photos, store, config={"server": {"timeout": 0.3, "attempts": 2}})
+
+
+def test_no_server_and_the_wrong_model_are_refused(photos, store, served, server, tiny_qwen):
+    with pytest.raises(FumoError, match="cannot be reached") as refusal:
+        served(photos, store, server=f"http://user:password@127.0.0.1:{free_port()}")
+    assert "password" not in str(refusal.value)
+    server.model = "someone/else"
+    with pytest.raises(FumoError, match="serves someone/else"):
+        served(photos, store, model=tiny_qwen)
+
+
+def test_a_key_that_the_server_echoes_is_not_repeated(photos, store, served, server, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
+    server.fault = lambda body: (400, f"bad request with {body['authorization']}")
+    assert all(why.endswith("Bearer ***") for why in served(photos, store).failures.values())
+    assert "hunter2" not in str(inspect_store(store))
