@@ -1,0 +1,394 @@
+"""The `fumo` command. Each subcommand is one call of a documented function, imported only when it runs."""
+
+import json
+import logging
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from tqdm import tqdm
+from typer import Argument, Option
+
+import fumo_priors
+import fumo_train
+from fumo_priors.errors import FumoError
+from fumo_priors.progress import counted, first_few, log
+
+if TYPE_CHECKING:
+    from fumo_priors.sources import Source
+
+app = typer.Typer(
+    help="Precompute, inspect and train from reflection priors.",
+    epilog="Exit status: 0 all done, 1 some inputs failed, 2 refused. Running a command again continues it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _output(metavar: str, description: str) -> Any:
+    return Option("--output", "-o", metavar=metavar, help=description)
+
+
+SOURCE_HELP = "An image, a folder (paired or not) or a manifest."
+StorePath = Annotated[str, Argument(metavar="STORE", help="A store made by `fumo precompute`.")]
+Mixed = Annotated[Path | None, Option(metavar="DIR", help="Mixed images, where the layout is not recognised.")]
+Target = Annotated[Path | None, Option(metavar="DIR", help="Their clean targets, under the same names.")]
+Reflection = Annotated[Path | None, Option(metavar="DIR", help="Their reflection layers, if any.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Parallel workers.  [default: one for each core]")]
+Seed = Annotated[int, Option(metavar="S", help="The same seed gives the same result.")]
+Backend = Annotated[
+    Literal["auto", "vllm", "server", "transformers"] | None,
+    Option(help="How to run a vision-language model.  [default: auto]"),
+]
+Server = Annotated[
+    list[str] | None,
+    Option(metavar="URL", help="A `vllm serve` address; repeat for more. Its key goes in VLLM_API_KEY."),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Config = Annotated[Path | None, Option(metavar="TOML", help="Further settings; see manifests/.")]
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, _output("DIR", "Where its files go.")] = Path("fumo-demo"),
+    train: Annotated[bool, Option("--train", help="Go on to train, remove and evaluate.")] = False,
+) -> None:
+    """Run the main job on sample photos, with no GPU."""
+    result = fumo_train.run_demo(output, train=train)
+    _print_summary(result.summary)
+    if result.scores:
+        from fumo_train.evaluation import as_table
+
+        _say(f"\n{as_table(result.scores, per_image=False)}\nThe results are in {result.outputs}")
+    _say(f"\nOpen the report: {result.report}")
+
+
+@app.command()
+def manifest(
+    output: Annotated[Path, _output("FILE", "The manifest to write (.jsonl).")],
+    source: Annotated[Path | None, Argument(metavar="[FOLDER]", help=SOURCE_HELP)] = None,
+    mixed: Mixed = None,
+    target: Target = None,
+    reflection: Reflection = None,
+    holdout: Annotated[
+        float, Option(metavar="FRACTION", help="Put this share, in whole scenes, in NAME.holdout.jsonl.")
+    ] = 0.0,
+    seed: Seed = 0,
+    unpaired: Annotated[bool, Option("--unpaired", help="Take every image as a photo of its own.")] = False,
+    split_real: Annotated[bool, Option(help="Put Real's published test pairs in NAME.test.jsonl.")] = True,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace manifests that differ.")] = False,
+) -> None:
+    """Pair up a dataset, and split it by scene."""
+    result = fumo_priors.make_manifest(
+        _sources([source] if source else [], mixed, target, reflection)[0],
+        output,
+        holdout=holdout,
+        seed=seed,
+        unpaired=unpaired,
+        split_real=split_real,
+        overwrite=overwrite,
+    )
+    for path, count in result.written.items():
+        _say(f"{path}: {counted(count, 'sample')}")
+    _finish(result.failures)
+
+
+@app.command()
+def synth(
+    photos: Annotated[Path, Argument(metavar="PHOTOS", help="Photos without reflections.")],
+    output: Annotated[Path, _output("DIR", "Where the pairs and their manifest go.")],
+    count: Annotated[int, Option(metavar="N", help="How many pairs to make.")],
+    seed: Seed = 0,
+    recipe: Annotated[
+        Literal["paper", "varied"], Option(help="The paper's blend, or ours, which is closer to real glass.")
+    ] = "varied",
+    size: Annotated[int, Option(metavar="N", help="The side of each square image.")] = 512,
+    workers: Workers = None,
+) -> None:
+    """Make training pairs from ordinary photos."""
+    result = fumo_train.synthesize(photos, output, count, seed=seed, recipe=recipe, size=size, workers=workers)
+    _say(f"{result.manifest}: {counted(result.count, 'pair')} ({result.made:,} new)")
+    _finish(result.failures)
+
+
+@app.command()
+def precompute(
+    output: Annotated[str, _output("STORE", "The Zarr store to create or continue.")],
+    sources: Annotated[list[Path] | None, Argument(metavar="SOURCE...", help=SOURCE_HELP)] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="ID|DIR|light",
+            help="The scorer.  [default: the store's own; else Qwen2.5-VL-7B with a GPU or --server; else light]",
+        ),
+    ] = None,
+    backend: Backend = None,
+    server: Server = None,
+    size: Annotated[
+        str | None, Option(metavar="N|native", help="The short side in the store.  [default: its own, or 768]")
+    ] = None,
+    only: Annotated[Literal["scores", "maps"] | None, Option(help="Run one stage only.")] = None,
+    workers: Workers = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Join this Dask scheduler, and start no local cluster.")
+    ] = None,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Do one of N shares of the photos.")] = None,
+    config: Config = None,
+    import_priors: Annotated[
+        bool, Option("--import-priors", help="Take the manifest's .npy `prior` files in place of scoring.")
+    ] = False,
+    verify: Annotated[bool, Option("--verify", help="First read the store back, and redo what is damaged.")] = False,
+    mixed: Mixed = None,
+    target: Target = None,
+    reflection: Reflection = None,
+) -> None:
+    """Score photos and write their priors into a store."""
+    result = fumo_priors.precompute(
+        _sources(sources or [], mixed, target, reflection),
+        output,
+        model=model,
+        backend=backend,
+        server=server,
+        size=size,
+        only=only,
+        workers=workers,
+        scheduler=scheduler,
+        shard=shard,
+        config=config,
+        import_priors=import_priors,
+        verify=verify,
+    )
+    _say(
+        f"{output}: {result.complete:,} of {counted(result.samples, 'sample')} complete "
+        f"(this run scored {result.scored:,} and mapped {result.mapped:,})"
+    )
+    _finish(result.failures)
+
+
+@app.command()
+def inspect(
+    store: StorePath,
+    ids: Annotated[list[str] | None, Argument(metavar="[ID...]", help="Samples to describe and draw.")] = None,
+    as_json: Json = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a report that opens from disk.")] = None,
+    png: Annotated[Path | None, Option(metavar="FILE", help="Draw a labelled sheet.")] = None,
+    verify: Annotated[bool, Option("--verify", help="Read every array back against its checksum.")] = False,
+    against: Annotated[str | None, Option(metavar="STORE", help="List pictures that are in both stores.")] = None,
+) -> None:
+    """Summarise a store, judge its priors, and draw them."""
+    summary = fumo_priors.inspect_store(store, ids or (), verify=verify, against=against, html=html, png=png)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        _print_summary(summary)
+    for file in filter(None, (html, png)):
+        log.info(f"Wrote {file}")
+    raise typer.Exit(1 if summary["damaged"] else 0)
+
+
+@app.command()
+def export(
+    store: StorePath, output: Annotated[Path, _output("DIR", "Where the files go.")], workers: Workers = None
+) -> None:
+    """Write .npy priors and JSONL for the FUMO authors' scripts."""
+    result = fumo_priors.export_store(store, output, workers=workers)
+    _say(f"{result.manifest}: {counted(result.exported, 'sample')}")
+    _finish(result.failures)
+
+
+@app.command()
+def train(
+    kind: Annotated[Literal["coarse", "refine", "ragnet", "scorer"], Argument(help="What to train.")],
+    priors: Annotated[list[str], Option(metavar="STORE...", help="The stores to train from.")],
+    output: Annotated[Path, _output("RUN", "The run's folder, to create or continue.")],
+    preset: Annotated[
+        Literal["paper", "small"] | None, Option(help="The full size, or one for a CPU.  [default: paper]")
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="W,...", help="How often each store is drawn from.  [default: by size]")
+    ] = None,
+    validate: Annotated[str | None, Option(metavar="STORE", help="Held-out samples to validate on.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Optimiser steps in all.")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="[default: 0]")] = None,
+    config: Config = None,
+    coarse: Annotated[Path | None, Option(metavar="RUN", help="For refine: the first stage.")] = None,
+    base: Annotated[str | None, Option(metavar="ID|DIR", help="For coarse: Stable Diffusion 2.1.")] = None,
+    teacher: Annotated[
+        Literal["auto", "evidence", "truth"] | None,
+        Option(help="For scorer: the store's evidence, or the pairs' true reflection.  [default: auto]"),
+    ] = None,
+    allow_light: Annotated[
+        bool, Option("--allow-light", help="Let the paper preset train on priors that are not the paper's.")
+    ] = False,
+) -> None:
+    """Train a FUMO stage, RAGNet or a light scorer from stores."""
+    try:
+        shares = [float(weight) for weight in weights.split(",")] if weights else None
+    except ValueError:
+        raise FumoError(f"--weights takes numbers with commas between them, not {weights!r}.") from None
+    result = fumo_train.train(
+        kind,
+        priors,
+        output,
+        preset=preset,
+        weights=shares,
+        validate=validate,
+        steps=steps,
+        seed=seed,
+        config=config,
+        coarse=coarse,
+        base=base,
+        teacher=teacher,
+        allow_light=allow_light,
+    )
+    if _is_first_process():
+        figures = "".join(f"\n  {name} {value:.4f}" for name, value in result.validation.items())
+        _say(f"{output}: saved at step {result.step:,} of {result.steps:,}{figures}")
+    raise typer.Exit(130 if result.step < result.steps else 0)
+
+
+@app.command()
+def remove(
+    model: Annotated[Path, Option(metavar="RUN", help="A run, or RUN/best.safetensors for its best weights.")],
+    output: Annotated[Path, _output("DIR", "Where the results go, as <relative name>.png.")],
+    sources: Annotated[list[Path] | None, Argument(metavar="SOURCE...", help=SOURCE_HELP)] = None,
+    priors: Annotated[str | None, Option(metavar="STORE", help="Take the priors from here; score nothing.")] = None,
+    strength: Annotated[float, Option(metavar="0..1", help="From the photo (0) to the result (1).")] = 1.0,
+    coarse: Annotated[bool, Option("--coarse", help="Also save the first stage, as NAME.coarse.png.")] = False,
+    compare: Annotated[bool, Option("--compare", help="Also save a side-by-side NAME.compare.png.")] = False,
+    size: Annotated[
+        str | None, Option(metavar="N|native", help="The short side to work at.  [default: as in training]")
+    ] = None,
+    precision: Annotated[
+        Literal["auto", "bfloat16", "float32"], Option(help="Auto is bfloat16 where the hardware has it.")
+    ] = "auto",
+    backend: Backend = None,
+    server: Server = None,
+    config: Config = None,
+    mixed: Mixed = None,
+    target: Target = None,
+) -> None:
+    """Remove reflections from photos with a trained run."""
+    result = fumo_train.remove(
+        _sources(sources or [], mixed, target, None),
+        model,
+        output,
+        priors=priors,
+        strength=strength,
+        coarse=coarse,
+        compare=compare,
+        size=size,
+        precision=precision,
+        backend=backend,
+        server=server,
+        config=config,
+    )
+    _say(f"{output}: {counted(len(result.outputs), 'photo')} done ({result.made:,} new)")
+    _finish(result.failures)
+
+
+@app.command()
+def evaluate(
+    outputs: Annotated[Path, Argument(metavar="OUTPUTS", help="A folder of any method's results.")],
+    truth: Annotated[Path | None, Option(metavar="SOURCE", help="The pairs: a folder or a manifest.")] = None,
+    protocol: Annotated[
+        Literal["rgb", "per-channel", "multiple-of-32"], Option(help="How PSNR is taken, and at what size.")
+    ] = "rgb",
+    metrics: Annotated[str, Option(metavar="NAME,...", help="Also any of lpips, clipiqa and musiq.")] = "",
+    size: Annotated[int | None, Option(metavar="N", min=8, help="Score at this short side.")] = None,
+    as_json: Json = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV, by image and by dataset.")] = False,
+    per_image: Annotated[bool, Option("--per-image", help="Give each image a row in the table.")] = False,
+    mixed: Mixed = None,
+    target: Target = None,
+) -> None:
+    """Score results against the truth, beside the untouched input."""
+    from fumo_train import evaluation
+
+    source = _sources([truth] if truth else [], mixed, target, None)[0]
+    names = metrics.lower().replace("-", "").replace(",", " ").split()
+    scores = fumo_train.evaluate(outputs, source, protocol=protocol, metrics=names, size=size)
+    if as_json:
+        print(json.dumps(scores, indent=2))
+    else:
+        _say(evaluation.as_csv(scores).rstrip("\n") if as_csv else evaluation.as_table(scores, per_image))
+
+
+def _sources(given: list[Path], mixed: Path | None, target: Path | None, reflection: Path | None) -> "list[Source]":
+    if not (mixed or target or reflection):
+        if not given:
+            raise FumoError("Name a source: an image, a folder or a manifest.")
+        return list(given)
+    if not (mixed and target) or len(given) > 1:
+        raise FumoError("--mixed and --target go together, with at most the one folder that holds them.")
+
+    def find(folder: Path) -> Path:
+        return given[0] / folder if given and (given[0] / folder).is_dir() else folder
+
+    return [fumo_priors.Folders(find(mixed), find(target), reflection and find(reflection))]
+
+
+def _printable(text: str) -> str:
+    """File names and model replies must not be able to steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def _say(text: str) -> None:
+    print(_printable(text))
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    from fumo_priors.report.text import format_summary
+
+    _say(format_summary(summary))
+
+
+def _finish(failures: dict[str, str]) -> None:
+    if failures:
+        lines = [f"{name}: {cause}" for name, cause in failures.items()]
+        log.error(f"{counted(len(lines), 'input')} failed:\n{first_few(lines, 100)}")
+        raise typer.Exit(1)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(_printable(record.getMessage()), file=sys.stderr)
+
+
+def _is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _with_priors_repeated(arguments: list[str]) -> list[str]:
+    """`train --priors A B` as `--priors A --priors B`, since an option cannot take a list of any length."""
+    spelled: list[str] = []
+    for argument in arguments:
+        if spelled[-2:-1] == ["--priors"] and spelled[0] == "train" and not argument.startswith("-"):
+            spelled.append("--priors")
+        spelled.append(argument)
+    return spelled
+
+
+def main() -> None:
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A batch system's stop then saves, like Ctrl-C.
+    try:
+        app(_with_priors_repeated(sys.argv[1:]), prog_name="fumo")
+    except FumoError as error:
+        log.error(f"Error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        log.error(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

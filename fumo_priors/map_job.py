@@ -1,0 +1,167 @@
+"""The Dask stage: batches of scored samples go to workers, each of which commits one part."""
+
+import logging
+import math
+import os
+import sys
+import time
+import types
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, Future, KilledWorker, LocalCluster, as_completed
+from distributed.system import MEMORY_LIMIT
+
+from .errors import FumoError
+from .map_task import MapWork, make_part
+from .maps import require_guided_filter
+from .progress import log, progress_bar
+from .settings import RunSettings
+from .store.contents import failure_key
+from .store.records import Root
+
+PART_SAMPLES = 256
+PART_BYTES = 200 * 2**20  # Uncompressed. Writing a part takes about twice this in memory.
+_WORKER_BYTES = 1.5 * 2**30
+_LONGEST_WAIT = 120  # Seconds that scored samples wait for their part to fill.
+
+
+class MapJob:
+    def __init__(self, client: Client, folder: Path, writer: str, root: Root, total: int) -> None:
+        self._causes: dict[str, str] = {}
+        self._client = client
+        self._destination = (folder, writer, root)
+        self._bar = progress_bar("Maps", total)
+        # A small job is cut finer, so that it still keeps every worker busy.
+        self._part_samples = min(PART_SAMPLES, math.ceil(total / (2 * self._threads())))
+        self._filling: dict[tuple[int, ...], tuple[float, list[MapWork]]] = {}
+        self._waiting: deque[list[MapWork]] = deque()
+        self._running: dict[Future, list[MapWork]] = {}
+
+    def add(self, work: MapWork) -> None:
+        # A part is padded to its largest image, so only similar shapes share one.
+        shape_class = tuple(math.ceil(2 * math.log2(side)) for side in work.size)
+        _, batch = self._filling.setdefault(shape_class, (time.monotonic(), []))
+        batch.append(work)
+        if len(batch) >= min(self._part_samples, part_capacity(work)):
+            self._waiting.append(self._filling.pop(shape_class)[1])
+
+    def skip(self) -> None:
+        self._bar.total -= 1
+
+    def advance(self, longest_wait: float = _LONGEST_WAIT) -> None:
+        """Collect finished parts and start more, without blocking."""
+        for shape_class, (since, batch) in list(self._filling.items()):
+            if time.monotonic() - since >= longest_wait:
+                self._waiting.append(batch)
+                del self._filling[shape_class]
+        for future in [future for future in self._running if future.done()]:
+            self._collect(future, self._running.pop(future))
+        # A bounded window keeps the scheduler's graph small at any dataset size.
+        window = 3 * self._threads() if self._waiting else 0
+        while self._waiting and len(self._running) < window:
+            batch = self._waiting.popleft()
+            self._running[self._client.submit(_run, _Opaque(*self._destination, batch), pure=False)] = batch
+
+    def finish(self) -> dict[str, str]:
+        """Wait for every part. Gives the causes of failures, as `make_part` does."""
+        self.advance(longest_wait=0)
+        while self._running:
+            next(as_completed(self._running, loop=self._client.loop))
+            self.advance(longest_wait=0)
+        return self._causes
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _threads(self) -> int:
+        return max(1, sum(self._client.nthreads().values()))
+
+    def _collect(self, future: Future, batch: list[MapWork]) -> None:
+        try:
+            self._causes |= future.result()
+        except KilledWorker:
+            cause = "every worker that tried its part died, probably for lack of memory"
+            self._causes |= {failure_key(work.sample): cause for work in batch}
+        self._bar.update(len(batch))
+
+
+def part_capacity(work: MapWork) -> int:
+    """How many samples like this one fit in a part."""
+    channels = 7 + 3 * len(work.sample.layers)
+    return max(1, PART_BYTES // (work.size[0] * work.size[1] * channels))
+
+
+class _Opaque:
+    """A task's arguments. Dask would otherwise search every nested list and dataclass for futures."""
+
+    def __init__(self, folder: Path, writer: str, root: Root, batch: list[MapWork]) -> None:
+        self.arguments = (folder, writer, root, batch)
+
+
+def _run(task: _Opaque) -> dict[str, str]:
+    return make_part(*task.arguments)
+
+
+@contextmanager
+def dask_client(settings: RunSettings, samples: int) -> Iterator[Client]:
+    """A client of `settings.scheduler`, or of a new cluster that listens on this machine only."""
+    with ExitStack() as stack:
+        if settings.scheduler:
+            try:
+                client = stack.enter_context(Client(settings.scheduler, timeout=10, set_as_default=False))
+            except (OSError, ValueError) as error:
+                raise FumoError(f"Cannot join the Dask scheduler at {settings.scheduler}: {error}") from None
+            if not client.nthreads():
+                log.info("The Dask scheduler has no workers yet. The maps will wait for them.")
+        else:
+            workers = settings.workers or max(1, min(CPU_COUNT, int(MEMORY_LIMIT / 2 / _WORKER_BYTES)))
+            cluster = stack.enter_context(_local_cluster(min(workers, samples)))
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+        client.run(require_guided_filter)
+        yield client
+
+
+@contextmanager
+def _local_cluster(workers: int) -> Iterator[LocalCluster]:
+    environment = dict(os.environ)
+    # Dask would export these from this process, and so hold the scorer to one thread as well.
+    one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"], "1")
+    # Keep freed image buffers for the next photo: getting fresh pages costs as much as the filters.
+    keep_memory = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+    options = {
+        "distributed.nanny.pre-spawn-environ": one_thread | keep_memory,
+        "distributed.worker.profile.enabled": False,
+        "distributed.admin.system-monitor.gil.enabled": False,
+    }
+    with (
+        _main_module_hidden(),
+        dask.config.set(options),
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+            memory_limit=0,  # Results are tiny, so there is nothing to spill; parts bound the memory.
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+    ):
+        os.environ.clear()
+        os.environ.update(environment)
+        yield cluster
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A spawned worker reruns the user's script. Ours need nothing from it, so it needs no main guard."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
