@@ -1,0 +1,113 @@
+"""The HTML report: one file that needs no server and no network."""
+
+import base64
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+import msgspec
+import numpy as np
+
+from ..files import write_whole
+from ..images import encode
+from ..progress import progress_bar
+from ..settings import LABELS
+from ..store.reader import Sample
+from .summary import Survey
+from .text import findings, overview
+from .views import BOX_COLOUR, VIEWS, View, details, pictures
+
+MOST_PICTURED = 200
+_PICTURE_BYTES = 36_000_000
+_LONG_SIDE = 560
+_MOST_CASES = 200
+
+
+def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path: Path) -> None:
+    """Statistics cover every sample. Pictures cover `chosen`, or else a selection that the page states."""
+    records = survey.describe(range(len(survey.rows)))
+    wanted = (chosen or _selection(records))[:MOST_PICTURED]
+    pictured, spent = {}, 0
+    with ThreadPoolExecutor(4) as pool:
+        rendered = pool.map(lambda index: _render(survey, index), wanted)
+        for index, content in zip(wanted, progress_bar("Drawing", len(wanted), over=rendered), strict=False):
+            if (spent := spent + len(msgspec.json.encode(content))) <= _PICTURE_BYTES:
+                pictured[index] = content
+
+    if len(pictured) == len(records):
+        selection = "Every sample has pictures."
+    else:
+        which = (
+            "those that were named"
+            if chosen
+            else "the strongest, the least agreeing, flagged ones, ones without boxes, the weakest and an even spread"
+        )
+        selection = (
+            f"Figures cover all {len(records):,} samples. Pictures are included for {len(pictured):,}: {which}. "
+            "For others, run: fumo inspect STORE ID... --html FILE"
+        )
+    data = {
+        "columns": list(records[0]) if records else [],
+        "rows": [list(record.values()) for record in records],
+        "pictured": pictured,
+        "scoreCounts": summary["scores"]["histogram"] if records else [],
+        "labels": LABELS,
+        "boxColour": BOX_COLOUR,
+        "views": [
+            {
+                "title": view.title,
+                "low": view.low,
+                "high": view.high,
+                "ramp": view.colours and _ramp(view)[::5].tolist(),
+            }
+            for view in VIEWS
+        ],
+    }
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "page_files"), autoescape=True)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    page = templates.get_template("page.html").render(
+        name=survey.contents.path.name,
+        summary=summary,
+        overview=overview(summary),
+        findings=findings(summary),
+        most_cases=_MOST_CASES,
+        selection=selection,
+        data=data,
+    )
+    write_whole(path, page.encode())
+
+
+def _selection(records: list[dict[str, Any]]) -> list[int]:
+    """Indices in order of interest, taking turns among the lists that the gallery can show."""
+    indices = range(len(records))
+    by_intensity = sorted(indices, key=lambda index: -records[index]["intensity"])
+    paired = [index for index in indices if records[index]["agreement"] is not None]
+    lists = [
+        by_intensity,
+        sorted(paired, key=lambda index: records[index]["agreement"]),
+        [index for index in indices if records[index]["flags"]],
+        [index for index in by_intensity if records[index]["box_status"] in ("none", "unreadable")],
+        by_intensity[::-1],
+        list(indices[:: max(1, 5 * len(records) // MOST_PICTURED)]),
+    ]
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*(one[:MOST_PICTURED] for one in lists)))
+    return [index for index in dict.fromkeys(turns) if index is not None]
+
+
+def _render(survey: Survey, index: int) -> dict[str, Any]:
+    row = survey.rows[index]
+    images = {}
+    for view, picture in pictures(Sample(survey.contents, row), _LONG_SIDE).items():
+        if view.colours:
+            levels = np.clip((picture - view.low) * (255 / (view.high - view.low)), 0, 255).round()
+            picture = _ramp(view)[levels.astype(np.uint8)]
+        images[view.title] = "data:image/jpeg;base64," + base64.b64encode(encode(picture, ".jpg", 78)).decode()
+    return details(survey.contents, row) | {"images": images}
+
+
+def _ramp(view: View) -> np.ndarray:
+    """(256, 3) uint8."""
+    return matplotlib.colormaps[view.colours or "gray"](np.arange(256), bytes=True)[:, :3]
