@@ -1,0 +1,179 @@
+"""`evaluate`: any method's outputs against the truth, beside the untouched input."""
+
+import csv
+import io
+import itertools
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fumo_priors.errors import BadInput, FumoError
+from fumo_priors.images import fit_short_side, read_image, resize
+from fumo_priors.layouts import MIXED_FOLDERS, folded
+from fumo_priors.manifest import Entry
+from fumo_priors.progress import counted, first_few, progress_bar
+from fumo_priors.sources import Source, read_source, report_unmatched
+from fumo_priors.threads import thread_count
+
+from .metrics import SSIM_WINDOW, psnr, ssim
+from .naming import output_stems, without_ending
+
+PROTOCOLS = ("rgb", "per-channel", "multiple-of-32")
+LEARNED_METRICS = ("lpips", "clipiqa", "musiq")
+
+Metrics = dict[str, Callable[[np.ndarray, np.ndarray], float]]
+
+
+def evaluate(
+    outputs: str | Path,
+    truth: Source,
+    *,
+    protocol: str = "rgb",
+    metrics: Sequence[str] = (),
+    size: int | None = None,
+) -> dict[str, Any]:
+    """The scores that `fumo evaluate --json` prints (docs/removal.md), averaged over images.
+
+    `metrics` adds any of `lpips`, `clipiqa` and `musiq`. `size` scores at that short side. Unless every pair of
+    `truth` has an output of the right size, this raises `FumoError`: a mean over fewer images compares with nothing.
+    """
+    if protocol not in PROTOCOLS:
+        raise FumoError(f"--protocol takes one of {', '.join(PROTOCOLS)}, not {protocol!r}.")
+    if unknown := set(metrics) - {*LEARNED_METRICS, "psnr", "ssim"}:
+        raise FumoError(f"--metrics takes any of {', '.join(LEARNED_METRICS)}, not {min(unknown)!r}.")
+    folder = Path(outputs).expanduser().resolve()
+    if not folder.is_dir():
+        raise FumoError(f"{outputs} is not a folder of outputs.")
+    listing = read_source(truth)
+    report_unmatched(listing)
+    entries = listing.entries
+    _refuse({entry.id: entry.problem or "it has no target" for entry in entries if entry.problem or not entry.target})
+    files = _find_outputs(entries, folder)
+
+    scorers: Metrics = {"psnr": partial(psnr, per_channel=protocol != "rgb"), "ssim": ssim}
+    if learned := [name for name in LEARNED_METRICS if name in metrics]:
+        from .learned_metrics import load_metric
+
+        scorers |= {name: load_metric(name) for name in learned}
+    score = partial(_score, scorers=scorers, protocol=protocol, size=size)
+    with ThreadPoolExecutor(1 if learned else thread_count()) as pool:
+        results = list(progress_bar("Scoring", len(entries), over=pool.map(score, entries, files)))
+    _refuse({entry.id: result for entry, result in zip(entries, results, strict=True) if isinstance(result, str)})
+
+    fallback = Path(listing.origin).stem
+    images = [
+        {"id": entry.id, "dataset": _dataset(entry.id) or fallback} | result
+        for entry, result in zip(entries, results, strict=True)
+        if isinstance(result, dict)
+    ]
+    by_dataset = defaultdict(list)
+    for image in images:
+        by_dataset[image["dataset"]].append(image)
+    datasets = {name: _means(members, scorers) for name, members in by_dataset.items()}
+    return {"protocol": protocol, "size": size} | _means(images, scorers) | {"datasets": datasets, "images": images}
+
+
+def as_table(scores: dict[str, Any], per_image: bool) -> str:
+    rows = _rows(scores, per_image)
+    rows[1:] = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows[1:]]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    at_size = f" at short side {scores['size']}" if scores["size"] else ""
+    return "\n".join([f"Protocol: {scores['protocol']}{at_size}", *lines])
+
+
+def as_csv(scores: dict[str, Any]) -> str:
+    """A row for each image, each dataset and the whole."""
+    header, *rows = _rows(scores, per_image=True)
+    levels = ["image"] * scores["count"] + ["dataset"] * len(scores["datasets"]) + ["all"]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["protocol", "level", *header])
+    for level, (name, *figures) in zip(levels, rows, strict=True):
+        # A spreadsheet would run a name that begins like a formula.
+        writer.writerow([scores["protocol"], level, "'" * (name.lstrip()[:1] in tuple("=+-@")) + name, *figures])
+    return text.getvalue()
+
+
+def _rows(scores: dict[str, Any], per_image: bool) -> list[list[Any]]:
+    named = [(image["id"], image) for image in scores["images"] if per_image]
+    named += [*scores["datasets"].items(), ("all", scores)]
+    names = list(scores["input"])
+    return [["name", "count", *(column for name in names for column in (name, f"input_{name}"))]] + [
+        [label, one.get("count", 1), *(figure for name in names for figure in (one[name], one["input"][name]))]
+        for label, one in named
+    ]
+
+
+def _refuse(problems: dict[str, str]) -> None:
+    if lines := [f"{name}: {cause}" for name, cause in problems.items()]:
+        raise FumoError(f"{counted(len(lines), 'image')} cannot be scored, so no mean is given:\n{first_few(lines)}")
+
+
+def _find_outputs(entries: list[Entry], folder: Path) -> list[str]:
+    """Each sample's output: named as `fumo remove` names it, or so with leading folders left off."""
+    available = defaultdict(list)
+    for entry in read_source(folder, unpaired=True).entries:
+        available[folded(without_ending(entry.id))].append(entry.mixed)
+    stems = [folded(stem) for stem in output_stems([entry.id for entry in entries])]
+    levels = zip(*(stem.split("/")[:-1] for stem in stems), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    spellings = [[stem.split("/", dropped)[-1] for stem in stems] for dropped in range(shared + 1)]
+    without_role = ["/".join(part for part in stem.split("/") if part not in MIXED_FOLDERS) for stem in stems]
+    if max(Counter(without_role).values()) == 1:
+        spellings.append(without_role)
+    names = max(spellings, key=lambda spelling: sum(name in available for name in spelling))
+    found = {entry.id: (name, available.get(name, [])) for entry, name in zip(entries, names, strict=True)}
+    _refuse(
+        {
+            one: f"several files could be its output: {', '.join(files)}" if files else f"{folder} has no {name}.png"
+            for one, (name, files) in found.items()
+            if len(files) != 1
+        }
+    )
+    return [files[0] for _, files in found.values()]
+
+
+def _dataset(sample_id: str) -> str:
+    """The path up to the folder of mixed images, or in other layouts the first folder."""
+    folders = posixpath.dirname(sample_id).split("/")
+    role = next((place for place, name in enumerate(folders) if folded(name) in MIXED_FOLDERS), 1)
+    return "/".join(folders[:role])
+
+
+def _score(entry: Entry, file: str, scorers: Metrics, protocol: str, size: int | None) -> dict[str, Any] | str:
+    """The output's scores with the input's under `input`, or the cause of failure."""
+    try:
+        truth, mixed, output = (read_image(path) for path in (entry.target or "", entry.mixed, file))
+        shape = fit_short_side(truth.shape[:2], size or "native")
+    except BadInput as error:
+        return str(error)
+    rounded = (shape[0] // 32 * 32, shape[1] // 32 * 32) if protocol == "multiple-of-32" else shape
+    for name, image in (("mixed image", mixed), (f"output {file}", output)):
+        if image.shape[:2] not in (truth.shape[:2], shape, rounded):
+            return f"its {name} is {image.shape[1]}×{image.shape[0]}, and its target {truth.shape[1]}×{truth.shape[0]}"
+    if min(rounded) < SSIM_WINDOW:
+        return "it is too small for SSIM's window"
+    truth, mixed, output = (_at_scoring_size(image, shape, rounded) for image in (truth, mixed, output))
+    ours, theirs = ({name: score(image, truth) for name, score in scorers.items()} for image in (output, mixed))
+    return ours | {"input": theirs}
+
+
+def _at_scoring_size(image: np.ndarray, shape: tuple[int, int], rounded: tuple[int, int]) -> np.ndarray:
+    if image.shape[:2] == rounded:
+        return image
+    return np.asarray(Image.fromarray(resize(image, shape)).resize(rounded[::-1], Image.Resampling.BICUBIC))
+
+
+def _means(images: list[dict[str, Any]], scorers: Metrics) -> dict[str, Any]:
+    def means(rows: list[dict[str, Any]]) -> dict[str, Any]:
+        return {name: float(np.mean([row[name] for row in rows])) for name in scorers}
+
+    return {"count": len(images)} | means(images) | {"input": means([image["input"] for image in images])}

@@ -1,0 +1,81 @@
+"""The coarse model before training: on Stable Diffusion's weights, or small and on none."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
+from transformers import AutoTokenizer, CLIPTextModel
+
+from fumo_priors.errors import FumoError
+
+from ..settings import FIXED_AUTOENCODER, CoarseSettings
+from .autoencoders import FixedAutoencoder
+from .coarse import CoarseConfig, CoarseModel
+
+_SMALL_PROMPT = (1, 8)
+
+
+def new_coarse_model(settings: CoarseSettings) -> CoarseModel:
+    load = _small_parts if settings.base == FIXED_AUTOENCODER else _stable_diffusion_parts
+    unet, vae, prompt, scheduler = load(settings)
+    return assemble(unet, vae, prompt, scheduler, settings)
+
+
+def assemble(unet: Any, vae: Any, prompt: torch.Tensor, scheduler: Any, settings: CoarseSettings) -> CoarseModel:
+    """The ControlNet starts as a copy of the U-Net's encoder. `prompt` is (1, tokens, width)."""
+    levels = scheduler.alphas_cumprod
+    shape = (prompt.shape[1], prompt.shape[2])
+    config = CoarseConfig(_config(unet), vae and _config(vae), shape, len(levels), settings.gate, settings.beta_max)
+    with init_empty_weights():
+        model = CoarseModel(config)
+    ours = unet.state_dict()
+    state = {"prompt": prompt, "signal_levels": levels} | {f"unet.{name}": value for name, value in ours.items()}
+    state |= {f"control.{name}": ours[name].clone() for name in model.control.state_dict()}
+    state |= {f"autoencoder.vae.{name}": value for name, value in (vae.state_dict() if vae else {}).items()}
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def _config(network: Any) -> dict[str, Any]:
+    return {name: value for name, value in network.config.items() if not name.startswith("_")}
+
+
+def _stable_diffusion_parts(settings: CoarseSettings) -> tuple[Any, Any, torch.Tensor, Any]:
+    def load(kind: Any, part: str) -> Any:
+        return kind.from_pretrained(str(Path(settings.base).expanduser()), subfolder=part, revision=settings.revision)
+
+    try:
+        scheduler = load(DDPMScheduler, "scheduler")
+        tokenizer, text_encoder = load(AutoTokenizer, "tokenizer"), load(CLIPTextModel, "text_encoder").float()
+        unet, vae = load(UNet2DConditionModel, "unet"), load(AutoencoderKL, "vae")
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise FumoError(
+            f"Cannot load the base model {settings.base}: {reason}\nGive a local copy of Stable Diffusion 2.1 in "
+            "diffusers' layout with --base FOLDER, or use --preset small, which needs none."
+        ) from None
+    if unet.config.addition_embed_type or unet.config.in_channels != vae.config.latent_channels:
+        raise FumoError(f"{settings.base} is not a Stable Diffusion 1 or 2 text-to-image model.")
+    length = text_encoder.config.max_position_embeddings
+    tokens = tokenizer(settings.prompt, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    with torch.no_grad():
+        return unet, vae, text_encoder(tokens.input_ids)[0], scheduler
+
+
+def _small_parts(settings: CoarseSettings) -> tuple[Any, None, torch.Tensor, Any]:
+    levels = len(settings.widths)
+    unet = UNet2DConditionModel(
+        in_channels=FixedAutoencoder.channels,
+        out_channels=FixedAutoencoder.channels,
+        block_out_channels=settings.widths,
+        down_block_types=("DownBlock2D",) * levels,
+        up_block_types=("UpBlock2D",) * levels,
+        layers_per_block=1,
+        norm_num_groups=4,
+        attention_head_dim=2,
+        cross_attention_dim=_SMALL_PROMPT[1],
+    )
+    scheduler = DDPMScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
+    return unet, None, torch.zeros(1, *_SMALL_PROMPT), scheduler

@@ -1,0 +1,140 @@
+"""RAGNet: estimate the reflection, then let it guide the recovery of the scene."""
+
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from ..settings import RagnetSettings
+from . import Images, RemovalModel
+
+
+class RagnetConfig(Struct):
+    widths: tuple[int, ...]
+    depths: tuple[int, ...]
+    from_input: bool
+
+
+def sample_norm(width: int) -> nn.Module:
+    """What batch norm does to a batch of one, so that the batch size changes nothing."""
+    return nn.GroupNorm(width, width)
+
+
+class Encoder(nn.Module):
+    """VGG-19's shape. Gives each level's features, finest first."""
+
+    def __init__(self, config: RagnetConfig) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList()
+        for before, width, depth in zip((3, *config.widths), config.widths, config.depths, strict=False):
+            convolutions = [nn.Conv2d(width if layer else before, width, 3, padding=1) for layer in range(depth)]
+            for convolution in convolutions:  # With no norm, the default would fade out over 16 layers.
+                nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
+            self.levels.append(nn.Sequential(*(part for one in convolutions for part in (one, nn.ReLU(inplace=True)))))
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        features: list[Tensor] = []
+        for level in self.levels:
+            features.append(level(F.max_pool2d(features[-1], 2) if features else image))
+        return features
+
+
+class PartialConv(nn.Conv2d):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__(before, after, 3, padding=1)
+
+    def masked(self, features: Tensor, mask: Tensor) -> Tensor:
+        """The convolution of `features` ∘ `mask`, divided by the mask's mean over each window and all channels."""
+        assert self.bias is not None
+        share = F.avg_pool2d(mask.mean(1, keepdim=True, dtype=torch.float32), 3, stride=1, padding=1)
+        convolved = F.conv2d(features * mask, self.weight, padding=1)
+        return (convolved / share.where(share > 0, 1) + self.bias[:, None, None]).to(convolved.dtype)
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, before: int, skip: int, after: int, depth: int, guided: bool) -> None:
+        super().__init__()
+        self.up = nn.ConvTranspose2d(before, skip, 2, stride=2)
+        outputs = [2 * skip] * (depth - 1) + [after]
+        self.first = PartialConv(2 * skip, outputs[0])
+        layers = [sample_norm(outputs[0]), nn.ReLU(inplace=True)]
+        for width in outputs[1:]:
+            layers += [nn.Conv2d(2 * skip, width, 3, padding=1), sample_norm(width), nn.ReLU(inplace=True)]
+        self.rest = nn.Sequential(*layers)
+        if guided:
+            self.mask = nn.Sequential(
+                nn.Conv2d(3 * skip, 3 * skip, 1), nn.ReLU(inplace=True), nn.Conv2d(3 * skip, 2 * skip, 1), nn.Sigmoid()
+            )
+
+    def forward(self, state: Tensor, mixed: Tensor, reflection: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The next state, and the (B, 2 × skip, h, w) mask [M_diff, M_dec] if `reflection` guides it."""
+        state = self.up(state)
+        if reflection is None:
+            return self.rest(self.first(torch.cat([mixed, state], dim=1))), None
+        mask = self.mask(torch.cat([state, mixed, reflection], dim=1))
+        return self.rest(self.first.masked(torch.cat([mixed - reflection, state], dim=1), mask)), mask
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: RagnetConfig, guided: bool) -> None:
+        super().__init__()
+        widths, self.blocks = config.widths, nn.ModuleList()
+        before = widths[-1]
+        for level in reversed(range(len(widths) - 1)):
+            after = widths[max(0, level - 1)]
+            self.blocks.append(DecoderBlock(before, widths[level], after, config.depths[level], guided))
+            before = after
+        self.head = nn.Conv2d(before, 3, 1)
+        self.checkpointed = False
+
+    def forward(self, mixed: list[Tensor], reflection: list[Tensor] | None = None) -> tuple[Tensor, list[Tensor]]:
+        """(B, 3, H, W) before the sigmoid, and the masks, coarsest first."""
+        state, masks = mixed[-1] - reflection[-1] if reflection else mixed[-1], []
+        for block, level in zip(self.blocks, reversed(range(len(mixed) - 1)), strict=True):
+            arguments = (state, mixed[level], reflection[level] if reflection else None)
+            state, mask = checkpoint(block, *arguments, use_reentrant=False) if self.checkpointed else block(*arguments)
+            masks.append(mask)
+        return self.head(state).float(), masks
+
+
+class Ragnet(RemovalModel):
+    needs_priors = False
+
+    def __init__(self, config: RagnetConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.multiple = 2 ** (len(config.widths) - 1)
+        self.reflection_encoder, self.reflection_decoder = Encoder(config), Decoder(config, guided=False)
+        self.mixed_encoder, self.guide_encoder = Encoder(config), Encoder(config)
+        self.scene_decoder = Decoder(config, guided=True)
+        if config.from_input:
+            for parameter in self.scene_decoder.head.parameters():
+                nn.init.zeros_(parameter)
+
+    def separate(self, mixed: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The scene and the reflection, each (B, 3, H, W) in (0, 1), and the masks, coarsest first."""
+        mixed = mixed.contiguous(memory_format=torch.channels_last)
+        reflection = self.reflection_decoder(self.reflection_encoder(mixed))[0].sigmoid()
+        scene, masks = self.scene_decoder(self.mixed_encoder(mixed), self.guide_encoder(reflection))
+        return (scene + mixed.logit(eps=1e-3) if self.config.from_input else scene).sigmoid(), reflection, masks
+
+    def forward(self, inputs: Images) -> Images:
+        scene, reflection, masks = self.separate(inputs["mixed"])
+        finest_difference_mask = masks[-1].chunk(2, dim=1)[0]
+        return {"result": scene, "reflection": reflection, "mask": finest_difference_mask.mean(1, keepdim=True)}
+
+    def enable_gradient_checkpointing(self) -> None:
+        self.reflection_decoder.checkpointed = self.scene_decoder.checkpointed = True
+
+
+def new_ragnet(settings: RagnetSettings) -> Ragnet:
+    return Ragnet(RagnetConfig(settings.widths, settings.depths, settings.from_input))
+
+
+def discriminator(width: int) -> nn.Sequential:
+    """From a mixed image and a scene as (B, 6, H, W) to (B, 1, h, w) logits of being real."""
+    layers: list[nn.Module] = []
+    for before in (6, width, width):
+        layers += [nn.Conv2d(before, width, 4, stride=2, padding=1), sample_norm(width), nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers, nn.Conv2d(width, 1, 4, padding=1))
