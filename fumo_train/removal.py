@@ -25,7 +25,7 @@ from fumo_priors.store.catalog import merge
 from fumo_priors.store.contents import Contents
 from fumo_priors.store.reader import Sample, open_store
 from fumo_priors.store.records import Catalog, SampleRow
-from fumo_priors.weights import KEPT_HEAD, weights_hash
+from fumo_priors.weights import KEPT_HEAD
 
 from .augment import Example
 from .carry import carry
@@ -55,7 +55,7 @@ class _Task:
 
 def remove(
     sources: Source | Sequence[Source],
-    model: str | Path,
+    model: str | Path | Remover,
     output: str | Path,
     *,
     priors: str | Path | None = None,
@@ -70,11 +70,13 @@ def remove(
 ) -> RemovalResult:
     """Write `output/<relative name>.png` for each photo, with the run `model`, or continue doing so.
 
-    The arguments are the command's options (docs/removal.md).
+    The arguments are the command's options (docs/removal.md). A `Remover` as `model` brings its own `size`,
+    `backend`, `server`, `config` and `precision`.
     """
     check_strength(strength)
     folder = Path(output).expanduser().resolve()
-    remover = Remover(model, size=size, backend=backend, server=server, config=config, precision=precision)
+    if not isinstance(remover := model, Remover):
+        remover = Remover(remover, size=size, backend=backend, server=server, config=config, precision=precision)
     if coarse and remover.description.kind != "refine":
         raise FumoError(
             f"--coarse saves the first stage of a refine run, and this is a {remover.description.kind} run."
@@ -84,7 +86,7 @@ def remove(
         ours, theirs = remover.description.scorer.settings.model, given.root.scorer.settings.model
         raise FumoError(f"{priors} is from another scorer ({theirs}) than the run was trained with ({ours}).")
     rows, paths = _list_photos(sources, folder)
-    settings = {"weights": weights_hash(remover.file), "strength": strength, "maps": fingerprint(remover.settings.maps)}
+    settings = {"weights": remover.weights_hash, "strength": strength, "maps": fingerprint(remover.settings.maps)}
     claim_folder(folder, _RECORD, {"format": 1} | settings)
 
     with sole_writer(folder):

@@ -31,7 +31,7 @@ from fumo_priors.settings import (
     parse_size,
     read_config,
 )
-from fumo_priors.weights import weights_file
+from fumo_priors.weights import weights_file, weights_hash
 
 from .augment import Example
 from .carry import carry
@@ -103,6 +103,10 @@ class Remover:
     @cached_property
     def model(self) -> RemovalModel:
         return load_model(self.file).to(best_device(), memory_format=torch.channels_last).eval()
+
+    @cached_property
+    def weights_hash(self) -> str:
+        return weights_hash(self.file)
 
     @cached_property
     def identity(self) -> ScorerIdentity:

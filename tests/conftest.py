@@ -1,8 +1,10 @@
 import pytest
 from distributed import LocalCluster
 from fake_server import FakeServer
+from helpers import TINY_TRAINING, photo, save, with_glare, write_pairs
 
 import fumo_priors
+import fumo_train
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +63,33 @@ def served(precompute, server):
 @pytest.fixture
 def store(tmp_path):
     return tmp_path / "priors.zarr"
+
+
+@pytest.fixture(scope="session")
+def pairs_store(precompute, tmp_path_factory):
+    """Eight pairs at short side 48, every second one with a reflection layer."""
+    folder = tmp_path_factory.mktemp("training")
+    write_pairs(folder / "pairs", 8)
+    for seed in range(0, 8, 2):
+        save(folder / f"pairs/reflection_layer/{seed}.png", with_glare(0 * photo(seed), seed))
+    return precompute(folder / "pairs", folder / "pairs.zarr", size=48).store
+
+
+@pytest.fixture(scope="session")
+def train_tiny(pairs_store):
+    """`train` on that store with the smallest models. `config` adds to their settings."""
+
+    def run(kind, output, config=None, priors=None, **options):
+        tables = {name: table | (config or {}).get(name, {}) for name, table in TINY_TRAINING.items()}
+        return fumo_train.train(kind, priors or pairs_store, output, config=tables, **{"preset": "small"} | options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def runs(train_tiny, pairs_store, tmp_path_factory):
+    """A short run of each removal model."""
+    folder = tmp_path_factory.mktemp("runs")
+    for kind in ("coarse", "refine", "ragnet"):
+        train_tiny(kind, folder / kind, validate=pairs_store, coarse=folder / "coarse" if kind == "refine" else None)
+    return folder

@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,13 @@ from fumo_priors import open_store
 
 FUMO = str(Path(sys.executable).with_name("fumo"))
 REPOSITORY = Path(__file__).parents[1]
+TINY_TRAINING = {
+    "train": {"steps": 6, "batch": 2, "validate_every": 3, "validate_samples": 2},
+    "data": {"crop": 32},
+    "coarse": {"widths": [8, 16], "timesteps": 1000, "zero_input": 0.3},
+    "refine": {"width": 8, "encoder_blocks": [1, 1], "decoder_blocks": [1, 1]},
+    "ragnet": {"widths": [4, 4, 8, 8, 8]},
+}
 _SCENES = ("astronaut", "coffee", "chelsea", "rocket")
 
 
@@ -78,6 +86,23 @@ def fumo(*arguments, status=0, **options):
     result = subprocess.run([FUMO, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
     assert result.returncode == status and "Traceback" not in result.stderr, result.stdout + result.stderr
     return result
+
+
+def write_toml(path, tables):
+    lines = [
+        line
+        for name, table in tables.items()
+        for line in (f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items()))
+    ]
+    path.write_text("\n".join(lines))
+    return path
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition() and process.poll() is None:
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def snapshot(folder):

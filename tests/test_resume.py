@@ -11,19 +11,12 @@ import time
 import numpy as np
 import psutil
 import pytest
-from helpers import FUMO, assert_same_store, fumo, photo, save, snapshot, write_pairs, write_photos
+from helpers import FUMO, assert_same_store, fumo, photo, save, snapshot, wait_until, write_pairs, write_photos
 
 from fumo_priors import DamagedStore, FumoError, inspect_store, open_store, stages
 from fumo_priors.files import sole_writer
 
 QUERIES = 7  # For each of the default test photos.
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 120
-    while not condition() and process.poll() is None:
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def test_sigkill_at_any_stage_loses_little_and_changes_nothing(tmp_path, store, served, server):

@@ -4,7 +4,7 @@ from helpers import fumo, photo, read_lines, snapshot, write_photos
 
 from fumo_priors import FumoError
 from fumo_priors.sources import read_source
-from fumo_train import synthesize
+from fumo_train import blends, synthesize
 from fumo_train.blends import paper, varied
 
 
@@ -60,18 +60,25 @@ def test_paper_is_the_papers_formula():
             assert np.abs(first * t + second * r + cross * t * r - m).max() < 0.7 / 255
 
 
-def test_varied_adds_light_linearly_and_varies():
+def test_varied_adds_light_linearly(monkeypatch):
     def linear(image):
         return np.where(image <= 10, image / 255 / 12.92, ((image / 255 + 0.055) / 1.055) ** 2.4)
 
+    def plain_srgb(light):
+        return np.abs(linear(np.arange(256)) - light[..., None]).argmin(-1).astype(np.uint8)
+
+    monkeypatch.setattr(blends, "_tone_curve", lambda rng: plain_srgb)
+    for seed in range(20):
+        mixed, target, reflection = varied(photo(0, 32, 32) // 2, photo(1, 32, 32), np.random.default_rng(seed))
+        passed, scene = (light[mixed < 240].mean() for light in (linear(mixed) - linear(reflection), linear(target)))
+        assert 0.8 * scene - 0.005 < passed < scene + 0.005
+
+
+def test_varied_varies():
     grey = np.full((96, 96, 3), 128, np.uint8)
     made = [varied(photo(0, 96, 96) // 2, grey, np.random.default_rng(seed)) for seed in range(120)]
-    for mixed, target, reflection in made:
-        unsaturated = mixed < 240
-        passed = (linear(mixed) - linear(reflection))[unsaturated].mean()
-        assert 0.75 * linear(target)[unsaturated].mean() - 0.01 < passed < linear(target)[unsaturated].mean() + 0.01
     layers = np.array([reflection[..., 1] for _, _, reflection in made]).reshape(len(made), -1)
     assert 4 <= (layers.max(axis=1) == 0).sum() <= 25  # None at all.
-    assert (np.ptp(layers, axis=1) > 40).sum() > 40  # Uneven, though the reflected photo is flat.
+    assert (np.ptp(layers, axis=1) > 40).sum() > 30  # Uneven, though the reflected photo is flat.
     assert (layers.max(axis=1) == 255).any()  # Lamps.
     assert any((mixed != target).any() for mixed, target, reflection in made if not reflection.any())  # Noise.

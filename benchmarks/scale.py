@@ -1,0 +1,42 @@
+"""Precomputing and inspecting 5,000 and 50,000 small pairs: python -m benchmarks.scale"""
+
+import cv2
+import numpy as np
+
+from fumo_priors import open_store
+from fumo_priors.images import encode
+from tests.helpers import photo
+
+from .harness import command, scratch, seconds
+
+OPTIONS = ("--model", "brightness", "--size", 64)
+
+
+def write_pairs(folder, count):
+    """Plain blends of crops, since the pictures matter less here than their number."""
+    scenes, rng = [photo(seed, 200, 300) for seed in range(200)], np.random.default_rng(count)
+    for role in ("blended", "transmission_layer"):
+        (folder / role).mkdir(parents=True)
+    for number in range(count):
+        target, other = (scenes[n][y : y + 64, x : x + 96] for n, y, x in rng.integers((200, 136, 204), size=(2, 3)))
+        (folder / f"blended/{number}.jpg").write_bytes(encode(cv2.addWeighted(target, 0.9, other, 0.3, 0), ".jpg"))
+        (folder / f"transmission_layer/{number}.jpg").write_bytes(encode(target, ".jpg"))
+    return folder
+
+
+def main(folder):
+    for count in (5_000, 50_000):
+        pairs, store = write_pairs(folder / str(count), count), folder / f"{count}.zarr"
+        elapsed, memory, _ = command("precompute", pairs, "-o", store, *OPTIONS)
+        print(f"{count:,} pairs: {1000 * elapsed / count:.2f} ms each, main process {memory / 1e6:.0f} MB", flush=True)
+    print(f"Files: {sum(path.is_file() for path in store.rglob('*')):,}")
+    print(f"open_store: {seconds(lambda: open_store(store)):.2f} s")
+    print(f"A rerun with nothing to do: {command('precompute', pairs, '-o', store)[0]:.1f} s")
+    print(f"fumo inspect: {command('inspect', store)[0]:.2f} s")
+    elapsed = command("inspect", store, "--html", folder / "report.html")[0]
+    print(f"fumo inspect --html: {elapsed:.1f} s, {(folder / 'report.html').stat().st_size / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    with scratch() as folder:
+        main(folder)

@@ -1,0 +1,197 @@
+"""Training and removal at full size beside the baseline, offline, on random weights.
+
+python -m benchmarks.training [PAIRS_FOLDER]
+
+Crops are 768 on a GPU. On a CPU they are 256, and 128 for the coarse step. PAIRS_FOLDER adds the loader.
+"""
+
+import gc
+import os
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+
+from fumo_priors import export_store, open_store, precompute
+from fumo_priors.settings import combine
+from fumo_train import Remover, remove, train
+from fumo_train.data import Crops, collate
+from fumo_train.inference import autocast
+from fumo_train.loop import Stepper, make_accelerator
+from fumo_train.losses import Lpips, l1, sobel
+from fumo_train.models import model_inputs
+from fumo_train.models.refiner import new_refined_model
+from fumo_train.objectives.coarse import CoarseObjective
+from fumo_train.objectives.refine import RefineObjective
+from fumo_train.settings import PRESETS, RefineSettings, TrainSettings
+from tests.helpers import read_lines, write_pairs
+from tests.random_diffusion import full_size_model, save_random_alexnet, text_encoder
+
+from . import baseline
+from .harness import DEVICE, ON_GPU, compare, one_core, scratch, seconds
+
+CROP = 768 if ON_GPU else 256
+REPEATS = {"repeats": 5, "warm_up": 2} if ON_GPU else {"repeats": 2, "warm_up": 1}
+# The baseline with bfloat16 switched on is a row of its own, on a GPU.
+THEIR_PRECISIONS = ["float32", "bfloat16"] if ON_GPU else ["float32"]
+OUR_PRECISIONS = ["auto"] if ON_GPU else ["float32", "auto"]
+
+
+def report(label, theirs, ours):
+    for their_precision, slow in theirs.items():
+        for our_precision, fast in ours.items():
+            compare(f"{label} ({their_precision} against {our_precision})", slow, fast)
+
+
+def time_their_steps(parameters, loss, clip):
+    optimiser = torch.optim.AdamW(parameters := [one for one in parameters if one.requires_grad], 1e-5)
+
+    def step(precision):
+        with autocast(DEVICE, precision):
+            value = loss()
+        value.backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(parameters, 1)
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return {
+        precision: seconds(lambda precision=precision: step(precision), **REPEATS) for precision in THEIR_PRECISIONS
+    }
+
+
+def time_our_steps(objective, batch, **changes):
+    times = {}
+    for precision in OUR_PRECISIONS:
+        gc.collect()
+        settings = combine(
+            TrainSettings,
+            {"train": {"precision": precision, "clip_norm": objective.settings.train.clip_norm} | changes},
+        )
+        stepper = Stepper(objective, settings.train, make_accelerator())
+        times[precision] = seconds(lambda stepper=stepper: stepper.step(1, iter([batch])), **REPEATS)
+        del stepper
+    return times
+
+
+def one_batch(store, kind, crop):
+    settings = combine(TrainSettings, PRESETS[kind, "paper"], {"data": {"crop": crop}})
+    crops = Crops([store], settings.data, 0, with_priors=True)
+    batch = {name: value.to(DEVICE) for name, value in collate([crops(0)]).items()}
+    return settings, crops, batch, [batch[name].contiguous() for name in ("mixed", "target", "intensity")]
+
+
+def coarse_step(model, store, prompt):
+    settings, crops, batch, plain = one_batch(store, "coarse", CROP if ON_GPU else 128)
+    theirs = baseline.Coarse(model.to(DEVICE, memory_format=torch.contiguous_format))
+    slow = time_their_steps(model.parameters(), lambda: theirs.loss(*plain, prompt()), clip=True)
+    objective = CoarseObjective(model, crops, None, settings)
+    report("Coarse step", slow, time_our_steps(objective, batch))
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        elapsed = time_our_steps(objective, batch, gradient_checkpointing=True)["auto"]
+        print(f"  with gradient checkpointing: {elapsed:.3f} s, {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+
+
+def refine_step(model, store, prompt):
+    settings, crops, batch, (mixed, target, prior) = one_batch(store, "refine", CROP)
+    coarse, refiner, lpips = baseline.Coarse(model), baseline.refiner().to(DEVICE), Lpips().to(DEVICE)
+    model.to(memory_format=torch.contiguous_format)
+
+    def their_loss(stacked):
+        result = refiner(stacked).float()
+        return (0.5 * l1(result, target) + 0.25 * lpips(result, target) + 0.25 * sobel(result, target)).mean()
+
+    def stack():
+        return coarse.refiner_input(mixed, prior, prompt())
+
+    stacked = stack()
+    slow_alone = time_their_steps(refiner.parameters(), lambda: their_loss(stacked), clip=False)
+    slow = time_their_steps(refiner.parameters(), lambda: their_loss(stack()), clip=False) if ON_GPU else {}
+    objective = RefineObjective(new_refined_model(model, settings.refine), crops, None, settings)
+    if ON_GPU:
+        report("Refine step, with the frozen stage", slow, time_our_steps(objective, batch))
+    first_stage = {"result": model_inputs(batch)["mixed"]}
+    model.forward = lambda inputs: first_stage
+    report("Refiner's step alone", slow_alone, time_our_steps(objective, batch))
+    del model.forward
+
+
+def removal(model, store, pairs, folder):
+    """Both sides get the intensity ready-made, and the same working size."""
+    rows = read_lines(export_store(store.path, folder / "export").manifest)
+    coarse, refiner = baseline.Coarse(model), baseline.refiner().to(DEVICE)
+    model.to(memory_format=torch.contiguous_format)
+    size = store[store.ids[0]].shape[::-1]
+
+    @torch.no_grad()
+    def theirs(some):
+        for row in some:
+            mixed = baseline.as_tensor(np.array(Image.open(row["conditioning_image"]).resize(size))).to(DEVICE)
+            prior = torch.from_numpy(cv2.resize(np.load(row["prior"]), size))[None, None].to(DEVICE)
+            result = refiner(coarse.refiner_input(mixed, prior, model.prompt)).clamp(0, 1)
+            Image.fromarray((255 * result[0]).permute(1, 2, 0).byte().cpu().numpy()).save(folder / "theirs.png")
+
+    theirs(rows[: 1 if ON_GPU else 0])
+    slow, fast = {"float32": seconds(lambda: theirs(rows)) / len(rows)}, {}
+    # A one-step run supplies the description; the full-size model then takes the place of its own.
+    train(
+        "coarse",
+        store.path,
+        folder / "run",
+        preset="small",
+        steps=1,
+        config={"data": {"crop": CROP}, "train": {"batch": 1}},
+    )
+    refined = new_refined_model(model, RefineSettings()).to(DEVICE, memory_format=torch.channels_last)
+    for precision in OUR_PRECISIONS:
+        remover = Remover(folder / "run", precision=precision)
+        remover.model = refined
+        if ON_GPU:
+            remover(rows[0]["conditioning_image"])
+        fast[precision] = seconds(lambda r=remover: remove(pairs, r, folder / r.precision, priors=store.path)) / len(
+            rows
+        )
+    report("Removal, a photo", slow, fast)
+
+
+def loader(pairs, folder, count=40):
+    store = open_store(precompute(pairs, folder / "loader.zarr", model="brightness").store)
+    rows = read_lines(export_store(store.path, folder / "loader").manifest) * (count // len(store))
+    files = [(row["conditioning_image"], row["image"], row["prior"]) for row in rows]
+    crops = Crops([store], combine(TrainSettings, PRESETS["coarse", "paper"]).data, 0, with_priors=True)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    cv2.setNumThreads(1)
+    with one_core():
+        slow = seconds(lambda: [len(baseline.load_example(*one, 768)) for one in files], 2) / len(files)
+        fast = seconds(lambda: [len(collate([crops(index)])) for index in range(count)], 2) / count
+    compare("Loader, an example on one core", slow, fast)
+    torch.set_num_threads(threads)
+
+
+def main(folder):
+    os.environ["TORCH_HOME"] = str(folder)
+    save_random_alexnet(folder)
+    pairs = write_pairs(folder / "pairs", 12 if ON_GPU else 3, height=2 * CROP, width=3 * CROP)
+    store = open_store(precompute(pairs, folder / "s.zarr", model="brightness", size=CROP).store)
+    with torch.device(DEVICE):
+        model, text = full_size_model(), text_encoder(full_size=True).requires_grad_(False)
+
+    def prompt():
+        return text(torch.zeros(1, 77, dtype=torch.long, device=DEVICE))[0]
+
+    coarse_step(model, store, prompt)
+    model.unet.disable_gradient_checkpointing()
+    refine_step(model, store, prompt)
+    removal(model, store, pairs, folder)
+
+
+if __name__ == "__main__":
+    with scratch() as folder:
+        if sys.argv[1:]:
+            loader(Path(sys.argv[1]), folder)
+        main(folder)

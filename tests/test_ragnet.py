@@ -1,0 +1,116 @@
+import math
+
+import pytest
+import torch
+from random_diffusion import save_random_vgg
+from safetensors.torch import load_file
+from torchvision.models import vgg
+
+from fumo_priors import FumoError, open_store
+from fumo_priors.settings import combine
+from fumo_train import loop
+from fumo_train.data import Crops, collate
+from fumo_train.losses import Perceptual, exclusion, mask_loss
+from fumo_train.models.ragnet import PartialConv, new_ragnet
+from fumo_train.objectives.ragnet import RagnetObjective
+from fumo_train.settings import PRESETS, TrainSettings
+
+
+def objective_on(store, *layers):
+    settings = combine(TrainSettings, *layers, {"data": {"crop": 32}})
+    crops = Crops([open_store(store)], settings.data, 0, with_priors=False)
+    examples = sorted(map(crops, range(8)), key=lambda example: example["has_reflection"])
+    batch = collate([examples[0], examples[-1]])
+    assert batch["has_reflection"].tolist() == [0, 1]
+    return RagnetObjective(new_ragnet(settings.ragnet), crops, None, settings), batch
+
+
+def test_partial_convolution():
+    layer, features = PartialConv(4, 3), torch.randn(2, 4, 8, 9)
+    inner = (..., slice(1, -1), slice(1, -1))
+    for level in (1.0, 0.25):
+        torch.testing.assert_close(
+            layer.masked(features, torch.full_like(features, level))[inner], layer(features)[inner]
+        )
+    torch.testing.assert_close(layer.masked(features, 0 * features), layer(0 * features))
+
+
+def test_the_mask_loss_by_hand():
+    reflection = torch.full((1, 3, 4, 4), 0.1)
+    reflection[..., 0, 0], reflection[..., 3, 1:] = 0.9, 0  # One heavy pixel and three weak ones.
+    masks = [torch.tensor([0.2, 0.6]).view(1, 2, 1, 1).expand(1, 2, side, side) for side in (2, 4)]
+    expected = (1 / 4 + 1 / 16) * 0.2 + (2 / 4 + 3 / 16) * (0.8 + 0.4) / 2
+    assert mask_loss(masks, reflection).item() == pytest.approx(expected)
+
+
+def test_the_exclusion_loss_by_hand():
+    ramp = torch.arange(8.0).expand(1, 3, 8, 8)
+    # The scene's x step doubles at each scale, α makes the reflection's twice that, and no y step exists.
+    expected = sum((math.tanh(step / 2) * math.tanh(step)) ** 0.5 for step in (0.1, 0.2, 0.4)) / 6
+    assert exclusion(0.1 * ramp, 0.03 * ramp).item() == pytest.approx(expected, abs=1e-4)
+    assert exclusion(0.1 * ramp, 0.03 * ramp.transpose(2, 3)).item() < 2e-4
+
+
+@pytest.mark.parametrize("textured", [(False, False), (True, False), (False, True)])
+def test_the_losses_stay_finite_on_flat_images(textured):
+    scene, reflection = ((torch.rand(1, 3, 16, 16) * one).requires_grad_() for one in textured)
+    loss = exclusion(scene, reflection) + mask_loss([torch.zeros(1, 2, 8, 8)], reflection)
+    loss.backward()
+    assert all(value.isfinite().all() for value in (loss, scene.grad, reflection.grad))
+
+
+def test_the_perceptual_loss_taps_the_second_convolution_of_each_level(tmp_path):
+    file = save_random_vgg(tmp_path / "vgg.pth")
+    layers = vgg.make_layers(vgg.cfgs["E"])
+    layers.load_state_dict({name.removeprefix("features."): value for name, value in torch.load(file).items()})
+    places = [index for index, layer in enumerate(layers) if isinstance(layer, torch.nn.Conv2d)]
+    first, second = torch.rand(2, 1, 3, 32, 32)
+    expected = sum(
+        weight * (layers[: places[number] + 1](first) - layers[: places[number] + 1](second)).abs().mean()
+        for number, weight in zip((1, 3, 5, 9, 13), (1 / 2.6, 1 / 4.8, 1 / 3.7, 1 / 5.6, 10 / 1.5), strict=True)
+    )
+    assert Perceptual(str(file))(first, second).item() == pytest.approx(expected.item(), rel=1e-5)
+    file.write_text("not weights")
+    with pytest.raises(FumoError, match="VGG-19"):
+        Perceptual(str(file))
+
+
+def test_each_sample_of_a_mixed_batch_counts_as_it_would_alone(pairs_store):
+    objective, batch = objective_on(pairs_store, PRESETS["ragnet", "small"])
+    together = objective(batch, 1)
+    for index in range(2):
+        alone = objective({name: value[index : index + 1] for name, value in batch.items()}, 1)
+        torch.testing.assert_close(
+            {name: loss[index : index + 1] for name, loss in together.items()}, alone, atol=1e-4, rtol=0
+        )
+    batch["reflection"][0] = 1
+    assert together["mask"][0] == 0 and objective(batch, 1)["reconstruction"][0] == together["reconstruction"][0]
+
+
+def test_each_player_learns_from_its_own_loss_only(pairs_store):
+    objective, batch = objective_on(pairs_store, PRESETS["ragnet", "small"])
+    for name, learner, other in (
+        ("adversarial", objective.model, objective.discriminator),
+        ("discriminator", objective.discriminator, objective.model),
+    ):
+        objective.zero_grad()
+        objective(batch, 1)[name].sum().backward()
+        assert all(one.grad is None for one in other.parameters())
+        assert any(one.grad is not None and one.grad.any() for one in learner.parameters())
+
+
+def test_the_discriminator_steps_half_as_often(runs):
+    state = load_file(runs / "ragnet/optimiser-6.safetensors")
+    assert (state["0/0/step"], state["1/0/step"]) == (6, 3)
+
+
+@pytest.mark.slow
+def test_the_full_size_takes_a_step(pairs_store, tmp_path):
+    local = {"ragnet": {"vgg": str(save_random_vgg(tmp_path / "vgg.pth"))}}
+    objective, batch = objective_on(pairs_store, PRESETS["ragnet", "paper"], local)
+    assert sum(one.numel() for one in objective.model.parameters()) == pytest.approx(147e6, rel=0.01)
+    watched = objective.model.reflection_encoder.levels[0][0].weight
+    before = watched.detach().clone()
+    losses = loop.Stepper(objective, objective.settings.train, loop.make_accelerator()).step(1, iter([batch]))
+    assert losses.keys() == {"reconstruction", "perceptual", "exclusion", "adversarial", "mask", "discriminator"}
+    assert all(loss > 0 for loss in losses.values()) and not torch.equal(watched, before)

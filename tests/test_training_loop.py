@@ -1,0 +1,161 @@
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+from helpers import FUMO, REPOSITORY, TINY_TRAINING, fumo, snapshot, wait_until, write_toml
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from vllm_on_cpu import free_port
+
+from fumo_priors import FumoError, open_store
+from fumo_priors.settings import combine, read_config
+from fumo_priors.weights import weights_hash
+from fumo_train import Remover, checkpoint, loop, train
+from fumo_train.checkpoint import describe
+from fumo_train.settings import PRESETS, TrainSettings
+
+
+def before_step(monkeypatch, number, action):
+    step = loop.Stepper.step
+
+    def patched(self, current, passes):
+        if current == number:
+            action(self)
+        return step(self, current, passes)
+
+    monkeypatch.setattr(loop.Stepper, "step", patched)
+
+
+def assert_same_tensors(first, second):
+    torch.testing.assert_close(load_file(first), load_file(second), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("coarse", {}),
+        ("coarse", {"accumulation": 2, "precision": "float32", "gradient_checkpointing": True}),
+        ("refine", {"accumulation": 2, "gradient_checkpointing": True}),
+        ("ragnet", {"gradient_checkpointing": True}),
+    ],
+)
+def test_stopped_and_resumed_equals_uninterrupted(tmp_path, runs, train_tiny, pairs_store, monkeypatch, kind, settings):
+    options = {"config": {"train": settings}, "coarse": runs / "coarse" if kind == "refine" else None}
+    train_tiny(kind, tmp_path / "whole", **options)
+    for stop, number in ((1, signal.SIGINT), (4, signal.SIGTERM)):
+        with monkeypatch.context() as patch:
+            before_step(patch, stop, lambda _, number=number: os.kill(os.getpid(), number))
+            assert train_tiny(kind, tmp_path / "parts", **options).step == stop
+    assert train(kind, pairs_store, (tmp_path / "parts").rename(tmp_path / "moved")).step == 6
+    for name in ("latest.safetensors", "optimiser-6.safetensors"):
+        assert_same_tensors(tmp_path / "whole" / name, tmp_path / "moved" / name)
+    assert len(list((tmp_path / "moved").glob("optimiser-*"))) == 1
+
+
+def test_two_processes_and_accumulation_match_a_larger_batch(tmp_path, train_tiny, pairs_store):
+    exact = {"precision": "float32", "steps": 3, "schedule": "constant", "learning_rate": 1e-5}
+    train_tiny("coarse", tmp_path / "one", config={"train": exact | {"batch": 4}})
+    train_tiny("coarse", tmp_path / "accumulated", config={"train": exact | {"accumulation": 2}})
+    config = write_toml(tmp_path / "c.toml", TINY_TRAINING | {"train": TINY_TRAINING["train"] | exact})
+    command = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={free_port()}", "--no-python", FUMO, "train", "coarse", "--priors", pairs_store]
+    command += ["-o", tmp_path / "two", "--preset", "small", "--config", config]
+    result = subprocess.run(
+        command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0 and result.stdout.count("saved at step 3") == 1, result.stderr
+
+    # Adam's first moments are averages of the gradients, which show a difference far better than weights do.
+    def moments(run):
+        state = load_file(tmp_path / run / "optimiser-3.safetensors")
+        return torch.cat([state[name].flatten() for name in sorted(state) if name.endswith("exp_avg")])
+
+    for run in ("two", "accumulated"):
+        assert (moments(run) - moments("one")).norm() < 1e-4 * moments("one").norm()
+
+
+def test_sigterm_saves_and_exits(tmp_path, pairs_store):
+    config = write_toml(tmp_path / "c.toml", TINY_TRAINING)
+    command = ["train", "ragnet", "--priors", pairs_store, pairs_store, "--weights", "1,2", "-o", tmp_path / "run"]
+    command += ["--preset", "small", "--config", config, "--steps", "100000", "--validate", pairs_store]
+    process = subprocess.Popen([FUMO, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    wait_until((tmp_path / "run/latest.safetensors").exists, process)
+    assert "Another fumo command" in fumo(*command, status=2).stderr
+    process.terminate()
+    output, errors = process.communicate(timeout=60)
+    description = describe(tmp_path / "run/latest.safetensors")
+    assert process.returncode == 130 and f"saved at step {description.step:,} " in output, errors
+    assert len(description.stores) == 2 and description.settings.data.weights == (1, 2)
+
+
+def test_a_non_finite_loss_leaves_the_last_good_checkpoint(tmp_path, train_tiny, monkeypatch):
+    before_step(monkeypatch, 5, lambda stepper: stepper.objective.model.control.conv_in.bias.data.fill_(math.nan))
+    with pytest.raises(FumoError, match="not finite at step 5"):
+        train_tiny("coarse", tmp_path, config={"train": {"checkpoint_every": 2}})
+    assert describe(tmp_path / "latest.safetensors").step == 4
+    assert all(value.isfinite().all() for value in load_file(tmp_path / "latest.safetensors").values())
+
+
+def test_a_crash_while_saving_leaves_a_checkpoint_that_continues(tmp_path, train_tiny, runs, pairs_store, monkeypatch):
+    save_file = checkpoint.save_file
+
+    def fail_on_weights(state, file, metadata):
+        save_file(state, file, metadata)
+        if "fumo" in metadata:
+            raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        before_step(patch, 4, lambda _: patch.setattr(checkpoint, "save_file", fail_on_weights))
+        train_tiny("coarse", tmp_path, config={"train": {"checkpoint_every": 2}}, validate=pairs_store)
+    train_tiny("coarse", tmp_path, validate=pairs_store)
+    assert_same_tensors(tmp_path / "latest.safetensors", runs / "coarse/latest.safetensors")
+
+
+def test_a_checkpoint_says_what_it_was_made_from(runs, pairs_store):
+    store, description = open_store(pairs_store), describe(runs / "refine/latest.safetensors")
+    assert (description.step, description.model["coarse"]["beta"], description.settings.refine.width) == (6, 0.25, 8)
+    assert (description.stores[0]["maps"], description.scorer.settings) == (store.maps_fingerprint, store.scorer)
+    assert description.coarse_hash == weights_hash(runs / "coarse/latest.safetensors")
+    best = describe(runs / "refine/best.safetensors")
+    board = EventAccumulator(str(runs / "refine/logs")).Reload()
+    assert best.validation["psnr"] == pytest.approx(max(event.value for event in board.Scalars("validation/psnr")))
+    assert {"loss/l1", "validation/ssim"} <= set(board.Tags()["scalars"]) and board.Tags()["images"] == ["validation"]
+
+
+def test_a_finished_run_moves_and_loads_alone(runs, tmp_path, pairs_store):
+    moved = shutil.copytree(runs / "refine", tmp_path / "moved", ignore=shutil.ignore_patterns("optimiser-*"))
+    image = open_store(pairs_store)["blended/0.png"].mixed
+    assert (Remover(moved)(image) == Remover(runs / "refine")(image)).all()
+    before = snapshot(moved)
+    assert train("refine", pairs_store, moved, validate=pairs_store).step == 6 and snapshot(moved) == before
+    with pytest.raises(FumoError, match="can be used but not continued"):
+        train("refine", pairs_store, moved, validate=pairs_store, steps=7)
+    (moved / "frozen.safetensors").unlink()
+    with pytest.raises(FumoError, match=r"frozen\.safetensors"):
+        Remover(moved)(image)
+
+
+def test_a_run_is_not_continued_as_something_else(runs, train_tiny, pairs_store):
+    for kind, options, message in [
+        ("coarse", {"seed": 1}, "seed was 0 and is now 1"),
+        ("coarse", {"priors": [pairs_store] * 2}, "stores"),
+        ("coarse", {"steps": 2}, "already at step 6"),
+        ("ragnet", {}, "is a coarse run"),
+    ]:
+        with pytest.raises(FumoError, match=message):
+            train_tiny(kind, runs / "coarse", validate=pairs_store, **options)
+
+
+@pytest.mark.parametrize("kind", ["coarse", "refine", "ragnet"])
+def test_the_recipes_are_the_paper_presets(kind):
+    recipe = read_config(REPOSITORY / f"manifests/{kind}.toml")
+    assert msgspec.to_builtins(combine(TrainSettings, recipe)) == msgspec.to_builtins(
+        combine(TrainSettings, PRESETS[kind, "paper"])
+    )
