@@ -5,8 +5,8 @@ import numpy as np
 
 from fumo_priors.images import resize
 
-_WINDOW = (9, 9)  # In working pixels.
-_FLAT = 1.0  # The detail energy, in squared levels, below which the gain falls back to one.
+_WINDOW = (7, 7)  # In working pixels.
+_FLAT = 0.1  # The detail energy, in squared levels, below which the gain falls back to one.
 _MOST_GAIN = 1.5
 
 
@@ -29,7 +29,13 @@ def carry(photo: np.ndarray, before: np.ndarray, after: np.ndarray, strength: fl
 
 
 def _detail_gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """(h, w): the local regression slope of `after`'s finest detail on `before`'s."""
+    """(h, w): the local slope of `after`'s finest detail on `before`'s, times their squared correlation.
+
+    Where the model has replaced part of that detail, what is finer still is even less likely to be the scene's.
+    """
     old, new = (image - cv2.GaussianBlur(image, (3, 3), 0) for image in (before, after))
-    shared, energy = (cv2.blur(cv2.transform(old * one, np.full((1, 3), 1 / 3)), _WINDOW) for one in (new, old))
-    return np.clip((shared + _FLAT) / (energy + _FLAT), 0, _MOST_GAIN)
+    shared, old_energy, new_energy = (
+        cv2.blur(cv2.transform(product, np.full((1, 3), 1 / 3)), _WINDOW) + _FLAT
+        for product in (old * new, old * old, new * new)
+    )
+    return np.clip(shared**3 / (old_energy**2 * new_energy), 0, _MOST_GAIN)

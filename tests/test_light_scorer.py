@@ -59,6 +59,8 @@ def test_real_photos_without_reflections_score_low(tmp_path, precompute):
 
 
 def test_the_default_follows_the_hardware(monkeypatch, caplog):
+    caplog.set_level("WARNING", "fumo")
+
     def default(gpus, photos=1000, **tables):
         monkeypatch.setattr(devices, "gpu_memory", lambda: [int(size * 2**30) for size in gpus])
         return choice.default_model(combine(Settings, tables), photos)
