@@ -377,6 +377,7 @@ def _with_priors_repeated(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A batch system's stop then saves, like Ctrl-C.

@@ -2,9 +2,10 @@
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,14 @@ from .errors import FumoError
 PARTIAL_PREFIX = ".fumo-"
 
 
+def is_remote(path: object) -> bool:
+    """Whether it is the `UPath` of a store on object storage, where a write is whole by itself."""
+    return not isinstance(path, str | Path)
+
+
 def write_whole(path: Path, data: bytes, durable: bool = False) -> None:
     """Create or replace `path` in one step. `durable` also makes it outlast a power cut."""
-    with replacing(path, durable) as partial:
+    with nullcontext(path) if is_remote(path) else replacing(path, durable) as partial:
         partial.write_bytes(data)
 
 
@@ -41,13 +47,16 @@ def flush_to_disk(path: Path) -> None:
 
 
 def lock_of(folder: Path, name: str) -> FileLock:
+    if is_remote(folder):  # Object storage has no locks, so this one holds on this machine only.
+        folder, name = Path(tempfile.gettempdir()), uuid.uuid5(uuid.NAMESPACE_URL, f"{folder}/{name}").hex
     return FileLock(folder / f"{PARTIAL_PREFIX}{name}.lock")
 
 
 @contextmanager
 def sole_writer(folder: Path, name: str = "job") -> Iterator[None]:
     """Create `folder`, and refuse if a live process is doing the job of this name in it."""
-    folder.mkdir(parents=True, exist_ok=True)
+    if not is_remote(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = lock_of(folder, name).acquire(blocking=False)
     except Timeout:

@@ -109,7 +109,7 @@ def _entry(row: dict[str, Any], folder: str, ignored: set[str]) -> Entry:
         elif key in fields:
             raise ValueError(f"`{key}` is given twice, once as `{written}`.")
         elif key not in ROLES and type(value) in (str, int):
-            fields[key] = str(value)
+            fields[key] = str(value).strip()
         elif not isinstance(value, str) or any(character < " " for character in value):
             raise ValueError(f"`{written}` must be plain text, not {value!r}. In paths, use / or \\\\.")
         else:

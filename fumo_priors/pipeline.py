@@ -30,7 +30,8 @@ from .settings import (
 )
 from .sources import Source, read_sources
 from .stages import PrecomputeResult, Stages
-from .store.contents import local_path, read_files
+from .store.contents import read_files
+from .store.location import store_path
 from .store.records import Root
 from .store.writer import Writer, existing_root, has_results
 from .weights import keep_head
@@ -62,7 +63,7 @@ def precompute(
         raise FumoError(f"--only takes scores or maps, not {only!r}.")
     if import_priors and model:
         raise FumoError("--import-priors takes the place of a model, so leave out --model.")
-    path = local_path(store)
+    path = store_path(store)
     share = _parse_shard(shard)
     tables = read_config(config)
     options: Layer = {

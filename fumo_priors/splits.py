@@ -9,6 +9,7 @@ from pathlib import Path
 from .errors import FumoError
 from .files import write_whole
 from .images import content_hash
+from .layouts import folded
 from .manifest import Entry, manifest_bytes
 from .sources import Source, read_source, report_unmatched
 
@@ -111,4 +112,6 @@ def _scene_marks(entries: list[Entry]) -> list[list[Hashable]]:
             with Path(file).open("rb") as opened:
                 contents[file] = content_hash(opened)
     pictures = (entry.target or entry.mixed for entry in entries)
-    return [[contents.get(file, file), entry.group] for file, entry in zip(pictures, entries, strict=True)]
+    return [
+        [contents.get(file, file), folded(entry.group or "")] for file, entry in zip(pictures, entries, strict=True)
+    ]

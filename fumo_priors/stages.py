@@ -1,14 +1,19 @@
 """The two stages side by side: each photo goes on to the maps once its evidence is committed."""
 
+import itertools
+import math
+import shutil
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .errors import BadInput
+from .errors import BadInput, FumoError
+from .files import is_remote
 from .images import fit_short_side
 from .map_task import MapWork
+from .progress import counted, human_bytes, log
 from .score_job import Photo, score
 from .scorers import load_scorer
 from .settings import Settings
@@ -18,6 +23,9 @@ from .store.writer import Writer
 
 if TYPE_CHECKING:
     from .map_job import MapJob
+
+# Compressed bytes a pixel, as measured on real photos.
+_IMAGE_BYTES, _PRIOR_BYTES = 2.6, 1.0
 
 
 @dataclass
@@ -47,6 +55,7 @@ class Stages:
         with ExitStack() as stack:
             total = len(ready) + (0 if only == "maps" else sum(map(len, unscored.values())))
             if only != "scores" and total:
+                self._check_space([*ready, *(() if only == "maps" else itertools.chain(*unscored.values()))])
                 self._start_maps(stack, total)
             for sample in ready:
                 self._map(sample, before.evidence.get(sample.mixed))
@@ -79,6 +88,22 @@ class Stages:
                 continue
             (ready if self.contents.is_scored(sample) else unscored[sample.mixed]).append(sample)
         return ready, unscored
+
+    def _check_space(self, samples: list[SampleRow]) -> None:
+        needed, layers = 0.0, set(self.claimed_layers)
+        for sample in samples:
+            height, width = fit_short_side(sample.shape, self.settings.maps.size)
+            images = 1 + len(set(sample.layers) - layers)
+            layers.update(sample.layers)
+            needed += height * width * (_PRIOR_BYTES + images * _IMAGE_BYTES)
+        free = math.inf if is_remote(self.writer.path) else shutil.disk_usage(self.writer.path).free
+        message = f"The maps and images of {counted(len(samples), 'sample')} will take about {human_bytes(needed)}"
+        if needed > free:
+            raise FumoError(
+                f"{message}, and {self.writer.path} has {human_bytes(free)} free. Make room, use a smaller --size, "
+                "or start with --only scores."
+            )
+        log.info(f"{message}.")
 
     def _start_maps(self, stack: ExitStack, total: int) -> None:
         from .map_job import MapJob, dask_client  # Slow to import, and a finished store needs none of it.

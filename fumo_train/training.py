@@ -76,7 +76,13 @@ def train(
     start = msgspec.to_builtins(earlier.settings) if earlier else PRESETS[kind, preset]
     settings = combine(TrainSettings, start, read_config(config), options)
 
-    job = _Job(kind, run, [priors] if isinstance(priors, str | Path) else priors, validate, settings)
+    job = _Job(
+        kind,
+        run,
+        [priors] if isinstance(priors, str) or not isinstance(priors, Sequence) else priors,
+        validate,
+        settings,
+    )
     if preset == "paper" and job.uses_priors and not (allow_light or earlier):
         job.refuse_stand_in_priors()
     description = job.describe(preset, coarse)

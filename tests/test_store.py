@@ -87,6 +87,6 @@ def test_a_removed_photo_leaves_the_list_and_comes_back_for_free(tmp_path, store
 
 
 def test_opening_something_else_says_so(tmp_path):
-    for path, message in ((tmp_path, "not a fumo store"), (tmp_path / "no", "does not exist"), ("s3://a/b", "local")):
+    for path, message in ((tmp_path, "not a fumo store"), (tmp_path / "no", "does not exist")):
         with pytest.raises(FumoError, match=message):
             open_store(path)

@@ -1,7 +1,6 @@
 """A store's coverage, scores, agreement and flags, from the statistics saved with its maps."""
 
 import math
-import os
 from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..store.contents import Contents, subfolders
+from ..store.contents import Contents
+from ..store.location import files_below, subfolders
 from ..store.records import FORMAT, SCORE_BINS, SampleRow, Statistics
 from .agreement import agreements
 from .duplicates import same_picture_labels
@@ -150,8 +150,5 @@ def _pictures(rows: list[SampleRow], statistics: list[Statistics]) -> list[tuple
     ]
 
 
-def _bytes_below(folder: Path | str) -> int:
-    try:
-        return sum(_bytes_below(c.path) if c.is_dir() else c.stat().st_size for c in os.scandir(folder))
-    except FileNotFoundError:  # A running job has just renamed or removed it.
-        return 0
+def _bytes_below(folder: Path) -> int:
+    return sum(file.size for file in files_below(folder).values())

@@ -1,5 +1,6 @@
 """The light scorer: one pass of a small frozen backbone, and a head that rates each of its cells."""
 
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 from msgspec import Struct
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.utils import logging as transformers_logging
@@ -72,10 +73,13 @@ class LightScorer:
     photos_in_flight = 4  # One is in the model while the others are decoded.
 
     def __init__(self, head_file: Path) -> None:
-        config = msgspec.convert(read_description(head_file)["model"], HeadConfig)
+        with tempfile.TemporaryDirectory() as folder:  # It may lie on object storage, and safetensors needs a file.
+            (local := Path(folder, "head")).write_bytes(head_file.read_bytes())
+            config = msgspec.convert(read_description(local)["model"], HeadConfig)
+            weights = load(local.read_bytes())
         self._backbone = load_backbone(config.backbone, config.revision, config.layers, config.tokens)
         self._head = Head(config).to(best_device())
-        self._head.load_state_dict(load_file(head_file))
+        self._head.load_state_dict(weights)
         # torch keeps a team of threads for each thread that calls it, and several teams fight over the cores.
         self._model_thread = ThreadPoolExecutor(1)
 

@@ -11,11 +11,12 @@ import xxhash
 import zarr
 from zarr.codecs import ZstdCodec
 
-from ..errors import DamagedStore
+from ..errors import DamagedStore, FumoError
 from ..evidence import Evidence
-from ..files import flush_to_disk
+from ..files import flush_to_disk, is_remote
 from ..patches import Shape, grid_shape
 from .contents import REPAIR, Located
+from .location import files_below
 from .records import EvidenceIndex, EvidenceRow, LayerRow, MapRow, Marker, write_record
 
 
@@ -26,8 +27,6 @@ def checksum(array: np.ndarray) -> int:
 def write_part(parent: Path, writer: str, arrays: dict[str, np.ndarray], index: object) -> Path:
     """Commit a new part. Each array is one shard with one chunk for each index of its first axis."""
     part = parent / f"{time.time_ns():x}_{uuid.uuid4().hex[:6]}_{writer}"
-    part.mkdir()
-    sizes = {}
     for name, data in arrays.items():
         if not len(data):
             continue
@@ -41,9 +40,12 @@ def write_part(parent: Path, writer: str, arrays: dict[str, np.ndarray], index: 
             chunk_key_encoding={"name": "default", "separator": "."},
             config={"write_empty_chunks": True},  # Spares comparing every pixel with the fill value.
         )[...] = data
-        for file in (part / name).iterdir():
-            flush_to_disk(file)
-            sizes[f"{name}/{file.name}"] = file.stat().st_size
+    sizes = {name: file.size for name, file in files_below(part).items()}
+    if len(sizes) != 2 * sum(len(data) > 0 for data in arrays.values()):
+        raise FumoError(f"{part} was removed while it was being written. Run again to continue.")
+    if not is_remote(part):
+        for name in sizes:
+            flush_to_disk(part / name)
     write_record(part, Marker(sizes, index))
     return part
 
@@ -96,9 +98,8 @@ def _open(part: str, name: str) -> zarr.Array:
 def _read(part: str, name: str, selection: tuple[int | slice, ...], expected: int) -> np.ndarray:
     try:
         data = np.ascontiguousarray(_open(part, name)[selection])
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as error:  # Each codec has its own way of rejecting bad bytes.
+    # Each codec rejects bad bytes in its own way. Other errors, such as a lost connection, are not damage.
+    except (FileNotFoundError, ValueError, RuntimeError, LookupError, TypeError) as error:
         raise DamagedStore(f"{part}/{name} cannot be read ({error}). {REPAIR}") from error
     if checksum(data) != expected:
         raise DamagedStore(f"{part}/{name} is missing or has been altered. {REPAIR}")

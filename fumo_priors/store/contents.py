@@ -1,6 +1,7 @@
 """What a store has committed, from its records alone. Nothing here reads a pixel or imports Zarr."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -8,7 +9,9 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from ..errors import DamagedStore, FumoError
+from ..files import is_remote
 from ..settings import IMPORTED
+from .location import files_below, store_path, subfolders
 from .records import (
     RECORD_FILE,
     Catalog,
@@ -35,16 +38,6 @@ class Located(Struct, Generic[AnyRow], gc=False):
     row: AnyRow
 
 
-def local_path(path: str | Path) -> Path:
-    if "://" in str(path):
-        raise FumoError(f"{path}: a store must be a folder on a local or shared file system.")
-    return Path(path).expanduser().resolve()
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(child for child in folder.iterdir() if child.is_dir()) if folder.is_dir() else []
-
-
 def read_files(store: Path) -> dict[str, FileRow]:
     """The source files, by their paths when they were last listed."""
     return read_record(store / "files", dict[str, FileRow]) or {}
@@ -54,13 +47,14 @@ class Contents:
     """A snapshot of one store under its current scorer and map settings."""
 
     def __init__(self, path: str | Path, root: Root | None = None, leave_out: dict[Path, str] | None = None) -> None:
-        self.path = local_path(path)
+        self.path = store_path(path)
         if not (root := root or read_record(self.path, Root)):
             raise FumoError(f"{path} {'is not a fumo store' if self.path.exists() else 'does not exist'}.")
         self.root = root
         self.evidence_folder = self.path / "evidence" / root.scorer_fingerprint
         self.maps_folder = self.path / "maps" / root.maps_fingerprint
         self.damage = dict(leave_out or {})  # Parts that are left out, and why.
+        self.touched: list[Path] = []  # Parts with a file that is newer than their marker.
         self.evidence_parts: dict[Path, Marker[EvidenceIndex]] = dict(
             self._markers(self.evidence_folder, Marker[EvidenceIndex])
         )
@@ -116,13 +110,28 @@ class Contents:
         }
 
     def _markers(self, parent: Path, kind: Any) -> Iterator[tuple[Path, Any]]:
-        for part in subfolders(parent):
+        def read(part: Path) -> Any:
             try:
                 if part not in self.damage and (marker := read_record(part, kind)):
-                    _check_sizes(part, marker.sizes)
-                    yield part, marker
+                    self._check_files(part, marker.sizes)
+                    return marker
             except DamagedStore as error:
                 self.damage[part] = str(error)
+            return None
+
+        parts = subfolders(parent)
+        with ThreadPoolExecutor(32 if is_remote(parent) else 1) as pool:
+            return ((part, marker) for part, marker in zip(parts, pool.map(read, parts), strict=True) if marker)
+
+    def _check_files(self, part: Path, sizes: dict[str, int]) -> None:
+        found = files_below(part)
+        for name, size in (sizes | {RECORD_FILE: None}).items():
+            if name not in found:
+                raise DamagedStore(f"{part / name} is missing.")
+            if size not in (None, found[name].size):
+                raise DamagedStore(f"{part / name} has {found[name].size:,} bytes, not the {size:,} that were written.")
+        if any(found[name].modified > found[RECORD_FILE].modified for name in sizes):
+            self.touched.append(part)
 
 
 def failure_key(sample: SampleRow) -> str:
@@ -131,13 +140,3 @@ def failure_key(sample: SampleRow) -> str:
 
 def is_committed(part: Path) -> bool:
     return (part / RECORD_FILE).exists()
-
-
-def _check_sizes(part: Path, sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
-        try:
-            found = (part / name).stat().st_size
-        except FileNotFoundError:
-            raise DamagedStore(f"{part / name} is missing.") from None
-        if found != size:
-            raise DamagedStore(f"{part / name} has {found:,} bytes, not the {size:,} that were written.")

@@ -1,17 +1,18 @@
 """Opening a store for a job: creating it, locking it, listing samples in it and clearing broken parts."""
 
-import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import Timeout
 
 from ..errors import FumoError
-from ..files import is_vacant, lock_of
+from ..files import is_remote, is_vacant, lock_of, write_whole
 from ..progress import counted, first_few, log
 from ..settings import MapSettings, ScorerIdentity, fingerprint
 from .catalog import merge
-from .contents import Contents, is_committed, read_files, subfolders
+from .contents import Contents, is_committed, read_files
+from .location import remove_folder, subfolders
 from .records import RECORD_FILE, Catalog, FileRow, Root, SampleRow, read_record, write_record
 from .verify import find_damage
 
@@ -26,7 +27,7 @@ def existing_root(path: Path) -> Root | None:
 
 
 def has_results(path: Path) -> bool:
-    folders = subfolders(path / "evidence") + subfolders(path / "maps")
+    folders = (folder for kind in ("evidence", "maps") for folder in subfolders(path / kind))
     return any(is_committed(part) for folder in folders for part in subfolders(folder))
 
 
@@ -68,20 +69,17 @@ class Writer:
         """The contents once unfinished and damaged parts are gone, so that their work is pending again."""
         contents = Contents(self.path, self.root)
         for part in subfolders(contents.evidence_folder) + subfolders(contents.maps_folder):
-            if not is_committed(part):
+            if part not in contents.evidence_parts and part not in contents.map_parts and not is_committed(part):
                 self._remove_if_abandoned(part)
-        markers = contents.evidence_parts | contents.map_parts
-        touched = [part for part, marker in markers.items() if _touched_since_commit(part, marker.sizes)]
-        damage = contents.damage | find_damage(contents, None if verify else touched)
-        for part in touched:
-            if part not in damage:
-                (part / RECORD_FILE).touch()  # A copied store is then read back once, not on every run.
+        damage = contents.damage | find_damage(contents, None if verify else contents.touched)
+        for marker in (part / RECORD_FILE for part in contents.touched if part not in damage):
+            write_whole(marker, marker.read_bytes(), durable=True)  # A copied store is then read back only once.
         if not damage:
             return contents
         log.warning(f"Redoing {counted(len(damage), 'damaged part')}:\n{first_few(list(damage.values()))}")
         for part in damage:
             (part / RECORD_FILE).unlink(missing_ok=True)
-            shutil.rmtree(part, ignore_errors=True)
+            remove_folder(part)
         return Contents(self.path, self.root)
 
     def record_failures(self, causes: dict[str, str]) -> None:
@@ -92,15 +90,13 @@ class Writer:
             write_record(folder, causes)
 
     def _remove_if_abandoned(self, part: Path) -> None:
-        writer = part.name.rpartition("_")[2]
-        if writer == self.name:
-            shutil.rmtree(part, ignore_errors=True)
-            return
-        with suppress(Timeout), lock_of(self.path, writer).acquire(blocking=False):
-            if not is_committed(part):
-                shutil.rmtree(part, ignore_errors=True)
-
-
-def _touched_since_commit(part: Path, sizes: dict[str, int]) -> bool:
-    committed = (part / RECORD_FILE).stat().st_mtime_ns
-    return any((part / name).stat().st_mtime_ns > committed for name in sizes)
+        began, *_, writer = part.name.split("_")
+        if is_remote(part):  # No lock shows whether its writer lives, but none takes a day over a part.
+            if began < f"{time.time_ns() - 86_400 * 10**9:x}":
+                remove_folder(part)
+        elif writer == self.name:
+            remove_folder(part)
+        else:
+            with suppress(Timeout), lock_of(self.path, writer).acquire(blocking=False):
+                if not is_committed(part):
+                    remove_folder(part)

@@ -1,0 +1,67 @@
+"""Where a store lies: in a folder, or under a URL of object storage such as s3://bucket/priors.zarr."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import FumoError
+from ..files import is_remote
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float
+
+
+def store_path(path: str | Path) -> Path:
+    """A URL becomes a `UPath`, which has the methods of `Path` that stores use."""
+    if is_remote(path):
+        return path  # type: ignore[return-value]
+    if "://" not in str(path):
+        return Path(path).expanduser().resolve()
+    try:
+        from upath import UPath
+
+        # Other writers add parts all the time, so no listing may be remembered.
+        remote: Any = UPath(str(path).rstrip("/"), use_listings_cache=False)
+        remote.fs.ls(remote.path.partition("/")[0])
+    except ImportError as error:
+        raise FumoError(f"A store at {path} needs fumo's `s3` extra ({error}).") from None
+    except Exception as error:  # Each storage client has its own errors.
+        raise FumoError(f"Cannot reach the bucket of {path}: {error}") from None
+    return remote
+
+
+def subfolders(folder: Any) -> list[Path]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if not is_remote(folder):
+            return sorted(child for child in folder.iterdir() if child.is_dir())
+        listed = folder.fs.ls(folder.path, detail=True)
+        names = sorted(one["name"].rstrip("/").rpartition("/")[2] for one in listed if one["type"] == "directory")
+        return [folder / name for name in names]
+    return []
+
+
+def files_below(folder: Any) -> dict[str, FileInfo]:
+    """By their paths from `folder`. One request on object storage, however many there are."""
+    if is_remote(folder):
+        return {
+            name.removeprefix(folder.path).lstrip("/"): FileInfo(one["size"], one["LastModified"].timestamp())
+            for name, one in folder.fs.find(folder.path, detail=True).items()
+        }
+    found = {}
+    for place, _, names in os.walk(folder):
+        for file in (f"{place}/{name}" for name in names):
+            with suppress(FileNotFoundError):  # A running job has just renamed or removed it.
+                status = os.stat(file)  # noqa: PTH116 (pathlib is slow)
+                found[file[len(str(folder)) + 1 :]] = FileInfo(status.st_size, status.st_mtime)
+    return found
+
+
+def remove_folder(folder: Any) -> None:
+    if not is_remote(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    elif files := folder.fs.find(folder.path):
+        folder.fs.rm(files)
