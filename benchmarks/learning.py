@@ -1,4 +1,4 @@
-"""Do the small presets learn? python -m benchmarks.learning WORK_FOLDER REAL_PAIRS_FOLDER
+"""Do the small presets learn? python -m benchmarks.learning WORK_FOLDER REAL_PAIRS_FOLDER [RUN_NAME...]
 
 WORK_FOLDER/photos comes from scripts/fetch_photos.py. A rerun continues, and then reports only its own minutes.
 """
@@ -13,7 +13,7 @@ from fumo_train import evaluate, remove, synthesize, train
 # (source photos, recipe, pairs, seed). The light scorer's head has seen none of these blends.
 PAIRS = {
     "train-varied": ("train", "varied", 2400, 11),
-    "train-paper": ("train", "paper", 400, 12),
+    "train-paper": ("train", "paper", 1600, 12),
     "held-varied": ("holdout", "varied", 100, 13),
     "held-paper": ("holdout", "paper", 100, 14),
 }
@@ -38,9 +38,10 @@ def prepare(work, real):
     return tests
 
 
-def main(work, real):
+def main(work, real, names):
     tests = prepare(work, real)
-    for name, (kind, first, config) in RUNS.items():
+    for name in names or RUNS:
+        kind, first, config = RUNS[name]
         began, run = time.perf_counter(), work / "runs" / name
         train(kind, work / "small.zarr", run, preset="small", config=config, coarse=first and work / "runs" / first)
         print(f"{name}: trained in {(time.perf_counter() - began) / 60:.1f} minutes")
@@ -52,4 +53,4 @@ def main(work, real):
 
 
 if __name__ == "__main__":
-    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
+    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve(), sys.argv[3:])
