@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from .errors import BadInput, FumoError
-from .files import claim_folder, write_whole
+from .files import claim_folder, local_output, write_whole
 from .images import encode, is_plain, read_bytes, read_image
 from .imported import read_prior
 from .maps import intensity_map, require_guided_filter
@@ -40,7 +40,7 @@ def export_store(store: str | Path, output: str | Path, *, workers: int | None =
     copied as upright PNG.
     """
     require_guided_filter()
-    opened, folder = open_store(store), Path(output).resolve()
+    opened, folder = open_store(store), local_output(output)
     if not opened.ids:
         raise FumoError(f"{store} has no complete sample to export.")
     claim_folder(folder, _RECORD, {"format": 1})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -58,11 +59,17 @@ def sole_writer(folder: Path, name: str = "job") -> Iterator[None]:
     if not is_remote(folder):
         folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = lock_of(folder, name).acquire(blocking=False)
+        lock = lock_of(folder, name).acquire(timeout=3)  # Another shard may hold it to tidy up.
     except Timeout:
         raise FumoError(f"Another fumo command is writing to {folder}.") from None
     with lock:
         yield
+
+
+def local_output(path: str | Path) -> Path:
+    if re.match(r"\w{2,}:/", str(path)):
+        raise FumoError(f"Only a store can be on object storage. This output needs a local path, not {path}.")
+    return Path(path).expanduser().resolve()
 
 
 def is_vacant(folder: Path) -> bool:

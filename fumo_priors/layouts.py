@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import FumoError
-from .manifest import Entry, Listing
+from .manifest import Entry, Listing, read_manifest
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".heic", ".heif")
+# `fumo synth` leaves these in its folder. Only its manifest knows which pairs share a scene.
+SYNTHESIS_RECORD, SYNTHESIS_MANIFEST = "synth.json", "manifest.jsonl"
 REAL_TEST_IDS = {3, 4, 9, 12, 15, 22, 23, 25, 29, 39, 46, 47, 58, 86, 87, 89, 93, 103, 107, 110}
 
 # Sibling folders of mixed images and targets, in lower case. The first match for a target wins.
@@ -25,13 +27,14 @@ _FOLDER_PAIRS = (
     ("reflection", "transmission"),  # RR4K
 )
 MIXED_FOLDERS = {mixed for mixed, _ in _FOLDER_PAIRS}
+_MIXED_NAMES = {"blend", "blended", "mixed", "input", "inputs"}
 _LAYER_FOLDER = "reflection_layer"
 # Folders that hold clean images or reflection layers, whatever stands beside them.
 _TARGET_FOLDER = re.compile(
-    r"transmission.*|reflection_layer|natural_t|testa\d|gts?([_ -].*)?|.*[_ -]gt|ground[_ -]?truths?|targets?"
+    r"transmi(ssion|tted).*|reflection_layer|natural_t|testa\d|gts?([_ -].*)?|.*[_ -]gt|ground[_ -]?truths?|targets?"
 )
 # Folders that may hold targets: it depends on whether a sibling has the same file names.
-_MAYBE_TARGET_FOLDER = re.compile(r"clean|clear|labels?|background|reference|t")
+_MAYBE_TARGET_FOLDER = re.compile(r"clean|clear|labels?|background|reference|t|outputs?|results?")
 _ROLE_LETTER = re.compile(r"(?<![^-_ ])[mgr](?![^-_ ])")  # SIR²: m.jpg, or ab-5-m-11.png
 _NAME_THEM = (
     "Name the folders with --mixed DIR --target DIR, or take every image as a photo with "
@@ -43,6 +46,8 @@ def pair_folder(root: Path, unpaired: bool = False, skip: Path | None = None) ->
     """Recognise every dataset below `root`. Without any, or with `unpaired`, each image is a photo."""
     tree = _Tree(root, skip=skip)
     if not unpaired:
+        for folder in tree.synthesised:
+            _take_synthesised(tree, folder)
         for folder in list(tree.subfolders):
             _pair_sibling_folders(tree, folder)
             _pair_video_frames(tree, folder)
@@ -81,6 +86,7 @@ class _Tree:
         self.listing = Listing(str(root), [])
         self.images: dict[str, list[str]] = {}
         self.subfolders: dict[str, list[str]] = {}
+        self.synthesised: list[str] = []
         for start in only or [root]:
             self._walk("/".join(start.relative_to(root).parts), frozenset())
 
@@ -95,6 +101,8 @@ class _Tree:
             if child.is_dir():
                 if not child.name.endswith(".zarr"):
                     self.subfolders[folder].append(posixpath.join(folder, child.name))
+            elif child.name == SYNTHESIS_RECORD:
+                self.synthesised.append(folder)
             elif child.name.lower().endswith(IMAGE_SUFFIXES):
                 self.images[folder].append(posixpath.join(folder, child.name))
         for subfolder in self.subfolders[folder]:
@@ -156,6 +164,20 @@ def _by_name(images: list[str], folder: str) -> dict[str, list[str]]:
     for image in images:
         named[_name_within(image, folder)].append(image)
     return dict(named)
+
+
+def looks_like_targets(folder_name: str) -> bool:
+    return bool(_TARGET_FOLDER.fullmatch(folded(folder_name)))
+
+
+def _take_synthesised(tree: _Tree, folder: str) -> None:
+    manifest = tree.root / folder / SYNTHESIS_MANIFEST
+    if not manifest.exists():
+        raise FumoError(f"`fumo synth` has not finished {manifest.parent}. Run it again to continue.")
+    tree.take(folder)
+    for entry in read_manifest(manifest).entries:
+        entry.id = posixpath.join(folder, entry.id)
+        tree.listing.entries.append(entry)
 
 
 def _pair_sibling_folders(tree: _Tree, folder: str) -> None:
@@ -235,7 +257,8 @@ def _refuse_unclaimed_targets(tree: _Tree) -> None:
         children = tree.children(folder)
         for name, place in children.items():
             certain = _TARGET_FOLDER.fullmatch(name)
-            if not certain and not _MAYBE_TARGET_FOLDER.fullmatch(name):
+            beside_mixed = name not in _MIXED_NAMES and children.keys() & _MIXED_NAMES
+            if not certain and not beside_mixed and not _MAYBE_TARGET_FOLDER.fullmatch(name):
                 continue
             names = _by_name(list(tree.peek(place)), place).keys()
             twins = [

@@ -8,12 +8,14 @@ import time
 import types
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Future, KilledWorker, LocalCluster, as_completed
+from distributed.comm import CommClosedError
 from distributed.system import MEMORY_LIMIT
 
 from .errors import FumoError
@@ -84,6 +86,8 @@ class MapJob:
     def _collect(self, future: Future, batch: list[MapWork]) -> None:
         try:
             self._causes |= future.result()
+        except (CancelledError, CommClosedError):
+            raise FumoError("The Dask scheduler has gone. Run again to continue.") from None
         except KilledWorker:
             cause = "every worker that tried its part died, probably for lack of memory"
             self._causes |= {failure_key(work.sample): cause for work in batch}
@@ -122,7 +126,10 @@ def dask_client(settings: RunSettings, samples: int) -> Iterator[Client]:
             workers = settings.workers or max(1, min(CPU_COUNT, int(MEMORY_LIMIT / 2 / _WORKER_BYTES)))
             cluster = stack.enter_context(_local_cluster(min(workers, samples)))
             client = stack.enter_context(Client(cluster, set_as_default=False))
-        client.run(require_guided_filter)
+        try:
+            client.run(require_guided_filter)
+        except (ImportError, CommClosedError) as error:
+            raise FumoError(f"The Dask workers need the same fumo installed ({error}).") from None
         yield client
 
 

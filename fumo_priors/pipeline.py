@@ -111,7 +111,11 @@ def fill_store(
         paths = {file.hash: file_path for file_path, file in files.items()}
         del listed, files
         listings.clear()  # A large dataset's paths would otherwise stay in memory twice.
-        return Stages(writer, writer.repaired_contents(verify), settings, paths).run(samples, only)
+        try:
+            return Stages(writer, writer.repaired_contents(verify), settings, paths).run(samples, only)
+        except FumoError:
+            writer.withdraw_unused_settings()
+            raise
 
 
 def _choose_scorer(

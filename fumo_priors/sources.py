@@ -5,13 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import FumoError
-from .layouts import IMAGE_SUFFIXES, pair_folder, pair_named_folders
+from .layouts import IMAGE_SUFFIXES, looks_like_targets, pair_folder, pair_named_folders
 from .manifest import Entry, Listing, read_manifest
 from .progress import counted, first_few, log
-
-# `fumo synth` leaves these in its folder. Only its manifest knows which pairs share a scene.
-SYNTHESIS_RECORD = "synth.json"
-SYNTHESIS_MANIFEST = "manifest.jsonl"
 
 
 @dataclass(frozen=True)
@@ -53,6 +49,11 @@ def read_sources(sources: Source | Sequence[Source], skip: Path | None = None) -
     listings = list({listing.origin: listing for listing in (read_source(one, skip=skip) for one in sources)}.values())
     for listing in listings:
         report_unmatched(listing)
+        folder = Path(listing.origin)
+        if looks_like_targets(folder.name) and not listing.entries[0].target:
+            if any(other is not listing and Path(other.origin).parent == folder.parent for other in listings):
+                raise FumoError(f"{folder} looks like the targets of a folder beside it. Name {folder.parent} alone.")
+            log.warning(f"{folder} looks like clean targets. As it was named, they are taken for photos.")
     return listings
 
 
@@ -68,10 +69,6 @@ def _list(source: Source, unpaired: bool, skip: Path | None) -> Listing:
     path = _absolute(source)
     path.stat()
     if path.is_dir():
-        if not unpaired and (path / SYNTHESIS_RECORD).exists():
-            if not (path / SYNTHESIS_MANIFEST).exists():
-                raise FumoError(f"`fumo synth` has not finished {path}. Run it again to continue.")
-            return read_manifest(path / SYNTHESIS_MANIFEST)
         return pair_folder(path, unpaired, skip)
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return Listing(str(path), [Entry(path.name, str(path))])

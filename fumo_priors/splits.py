@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import FumoError
-from .files import write_whole
+from .files import local_output, write_whole
 from .images import content_hash
 from .layouts import folded
 from .manifest import Entry, manifest_bytes
@@ -36,7 +36,7 @@ def make_manifest(
     About `holdout` of them, in whole scenes, go to `NAME.holdout.jsonl` instead, and the Real dataset's
     published test pairs to `NAME.test.jsonl`. A file with other contents is kept, unless `overwrite`.
     """
-    output = Path(output)
+    output = local_output(output)
     if output.suffix != ".jsonl":
         raise FumoError(f"A manifest's name must end in .jsonl, which {output} does not.")
     listing = read_source(source, unpaired)

@@ -67,6 +67,14 @@ class Stages:
         causes = {failure_key(sample): cause for sample in pending if (cause := self._cause(sample))}
         self.writer.record_failures(causes)
 
+        ours = {sample.source for sample in samples}
+        others = [row for row in after.catalog.samples if row.source not in ours and not row.problem]
+        if samples and only != "scores" and (behind := sum(not after.is_complete(row) for row in others)):
+            log.warning(
+                f"{counted(behind, 'sample')} from the store's other sources lack maps with these settings. "
+                "Run precompute on those sources too, or go back to the earlier settings."
+            )
+
         is_done = after.is_scored if only == "scores" else after.is_complete
         failures = {
             sample.id: sample.problem or causes.get(failure_key(sample), _why_pending(sample, after))

@@ -35,6 +35,7 @@ class Description(Struct, kw_only=True):
     scorer: ScorerIdentity
     maps: MapSettings
     coarse_hash: str | None = None  # Of the weights file that a refiner was trained on.
+    examples_per_step: int = 0  # Over all processes and accumulated passes.
     model: Any = None  # The model's config, with the coarse stage's β.
     step: int = 0
     validation: dict[str, float] = {}  # At this step, if it was validated.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fumo_priors import inspect_store, precompute
-from fumo_priors.files import claim_folder, write_whole
+from fumo_priors.files import claim_folder, local_output, write_whole
 from fumo_priors.progress import log
 from fumo_priors.settings import LIGHT
 
@@ -29,7 +29,7 @@ def run_demo(output: str | Path = "fumo-demo", *, train: bool = False, pairs: in
     With `train`, go on to train both small stages for `steps` steps each on other blends of the same photos, remove
     the reflections from the first pairs and score the results.
     """
-    folder = Path(output).expanduser().resolve()
+    folder = local_output(output)
     claim_folder(folder, "demo.json", {"format": 1})
     for name in _PHOTOS:
         write_whole(folder / "photos" / name, (files("skimage.data") / name).read_bytes())

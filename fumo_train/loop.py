@@ -6,10 +6,11 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from datetime import timedelta
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
@@ -32,7 +33,9 @@ _ROOMY_GPU_BYTES = 30 * 2**30
 def make_accelerator() -> Accelerator:
     """Follows `accelerate launch` or `torchrun`. Precision is ours to set, as it is at inference."""
     sharing = DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False)
-    return Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[sharing])
+    # The others wait while the first process downloads, validates or saves.
+    patience = InitProcessGroupKwargs(timeout=timedelta(hours=3))
+    return Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[sharing, patience])
 
 
 def learning_rate(step: int, settings: LoopSettings) -> float:
@@ -122,8 +125,6 @@ def run_loop(objective: Objective, description: Description, run: Path, accelera
                     f"The loss or its gradient is not finite at step {step}, so training has stopped. {run} keeps "
                     "its last good checkpoint, if it had one. A lower learning rate or float32 may help."
                 ) from None
-            except torch.OutOfMemoryError:
-                raise FumoError("Out of GPU memory. Set gradient_checkpointing, or lower batch or crop.") from None
             description.step = step
             stopping = bool(accelerator.reduce(torch.tensor(float(stop.is_set()), device=accelerator.device), "sum"))
             if keeper:
@@ -142,6 +143,8 @@ class _Keeper:
         for partial in run.glob(f"{PARTIAL_PREFIX}{'[0-9a-f]' * 32}"):  # Checkpoints that a crash cut short.
             partial.unlink()
         if not description.step:
+            for name in (FROZEN, BEST):  # From a start that never reached a checkpoint.
+                (run / name).unlink(missing_ok=True)
             description.model = stepper.objective.model.config
             save_weights(stepper.objective.model, description, run / FROZEN, frozen=True)
         self.board = SummaryWriter(str(run / "logs"), purge_step=description.step + 1)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
 from fumo_priors.errors import BadInput, FumoError
 from fumo_priors.evidence import Evidence
-from fumo_priors.files import claim_folder, sole_writer, write_whole
+from fumo_priors.files import claim_folder, local_output, sole_writer, write_whole
 from fumo_priors.images import colour_profile, fit_short_side, read_image, resize
 from fumo_priors.manifest import Entry, Listing
 from fumo_priors.pipeline import fill_store
@@ -52,6 +53,15 @@ class _Task:
     files: dict[str, Path]  # `result`, and the extras that were asked for.
     stamp: str  # Written into each file, to show what it was made from.
 
+    @property
+    def origin(self) -> str:
+        """The photo's place and content, hashed so that a shared result gives no path away."""
+        return f"{fingerprint(self.path)} {self.row.mixed}"
+
+    def is_another_photos(self, marks: dict[Any, Any]) -> bool:
+        """An edited photo keeps its place, and a moved one its content."""
+        return "fumo-origin" in marks and not set(marks["fumo-origin"].split()) & set(self.origin.split())
+
 
 def remove(
     sources: Source | Sequence[Source],
@@ -74,7 +84,7 @@ def remove(
     `backend`, `server`, `config` and `precision`.
     """
     check_strength(strength)
-    folder = Path(output).expanduser().resolve()
+    folder = local_output(output)
     if not isinstance(remover := model, Remover):
         remover = Remover(remover, size=size, backend=backend, server=server, config=config, precision=precision)
     if coarse and remover.description.kind != "refine":
@@ -97,8 +107,14 @@ def remove(
         for row, stem in zip(rows, output_stems([row.id for row in rows]), strict=True):
             if not row.problem:
                 files = {"result": folder / f"{stem}.png"} | {name: folder / f"{stem}.{name}.png" for name in extras}
-                tasks.append(_Task(row, paths[row.mixed], files, fingerprint(settings, job.source_of(row))))
-        pending = [task for task in tasks if not all(_stamp_of(file) == task.stamp for file in task.files.values())]
+                tasks.append(_Task(row, paths[row.id], files, fingerprint(settings, job.source_of(row))))
+        pending = []
+        for task in tasks:
+            marks = [_marks_of(file) for file in task.files.values()]
+            if any(task.is_another_photos(one) for one in marks):
+                failures[task.row.id] = f"{task.files['result']} is another photo's result; name another folder"
+            elif any(one.get("fumo") != task.stamp for one in marks):
+                pending.append(task)
         if pending and remover.needs_priors and not given:
             failures |= job.score(pending, folder / _EVIDENCE_STORE)
         failures |= job.run([task for task in pending if task.row.id not in failures])
@@ -107,22 +123,23 @@ def remove(
 
 
 def _list_photos(sources: Source | Sequence[Source], output: Path) -> tuple[list[SampleRow], dict[str, str]]:
-    """The mixed images with ids that are distinct across the sources, and their paths by hash."""
+    """The mixed images with ids that are distinct across the sources, and their paths by id."""
     listings = read_sources(sources, skip=output)
     for listing in listings:
         if inside := [entry.mixed for entry in listing.entries if Path(entry.mixed).resolve().is_relative_to(output)]:
             raise FumoError(f"{inside[0]} lies in the output folder, where it could be overwritten. Name another.")
         listing.entries = [Entry(entry.id, entry.mixed) for entry in listing.entries]
-    listed, files = scan(listings, {}, with_priors=False)
-    return merge(Catalog(), listed)[1], {file.hash: path for path, file in files.items()}
+    rows = merge(Catalog(), scan(listings, {}, with_priors=False)[0])[1]
+    entries = (entry for listing in listings for entry in listing.entries)
+    return rows, {row.id: entry.mixed for row, entry in zip(rows, entries, strict=True)}
 
 
-def _stamp_of(file: Path) -> str | None:
+def _marks_of(file: Path) -> dict[Any, Any]:
     try:
         with Image.open(file, formats=["PNG"]) as image:
-            return image.info.get("fumo")
+            return image.info
     except OSError:
-        return None
+        return {}
 
 
 class _Job:
@@ -180,6 +197,7 @@ class _Job:
     def _write(self, task: _Task, prepared: Prepared, outputs: Example) -> None:
         profile, stamp = colour_profile(task.path), PngImagePlugin.PngInfo()
         stamp.add_text("fumo", task.stamp)
+        stamp.add_text("fumo-origin", task.origin)
         pictures: Example = {
             name: carry(prepared.photo, prepared.working, outputs[name], self.strength)
             for name in ("result", "coarse")

@@ -17,7 +17,7 @@ from fumo_priors.images import fit_short_side, read_image, resize
 from fumo_priors.maps import intensity_map, lowpass, require_guided_filter, residual_of, to_levels
 from fumo_priors.progress import log
 from fumo_priors.scorers import Scorer, load_scorer
-from fumo_priors.scorers.devices import best_device
+from fumo_priors.scorers.devices import best_device, out_of_memory_means
 from fumo_priors.scorers.identity import identify
 from fumo_priors.settings import (
     BRIGHTNESS,
@@ -137,7 +137,8 @@ class Remover:
         """The models' outputs at the working size, as (h, w, C) float32 in [0, 1]."""
         crop = self.description.settings.data.crop
         assert crop
-        return restore(self.model, prepared.inputs, crop, self.precision)
+        with out_of_memory_means("Free the GPU of other jobs, or take the priors from a store with --priors."):
+            return restore(self.model, prepared.inputs, crop, self.precision)
 
     def _score(self, images: list[np.ndarray]) -> list[Evidence | None]:
         is_small = self.identity.family in (LIGHT, BRIGHTNESS) or bool(self.settings.server.urls)

@@ -25,16 +25,25 @@ class LoopSettings(Table, frozen=True):
     weight_decay: Weight = 0.01
     clip_norm: Weight = 1.0  # 0 clips nothing.
     schedule: Literal["constant", "cosine"] = "constant"  # Cosine warms up over the first 5% of the steps.
+    validate_samples: Count = 100
     # The rest can change when a run is continued.
     precision: Literal["auto", "bfloat16", "float32"] = "auto"  # Auto is bfloat16 where the hardware has it.
     gradient_checkpointing: bool | None = None  # By default, on GPUs under 30 GiB.
     checkpoint_every: Count = 1000
     validate_every: Count = 2000
-    validate_samples: Count = 100
     loader_threads: Count = 4
 
 
-OPERATIONAL = ("steps", "precision", "gradient_checkpointing", "checkpoint_every", "validate_every", "loader_threads")
+OPERATIONAL = (
+    "steps",
+    "batch",
+    "accumulation",
+    "precision",
+    "gradient_checkpointing",
+    "checkpoint_every",
+    "validate_every",
+    "loader_threads",
+)
 
 
 class DataSettings(Table, frozen=True):

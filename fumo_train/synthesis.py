@@ -13,13 +13,14 @@ import cv2
 import numpy as np
 
 from fumo_priors.errors import BadInput, FumoError
-from fumo_priors.files import claim_folder, write_whole
+from fumo_priors.files import claim_folder, local_output, write_whole
 from fumo_priors.images import encode, fit_short_side, read_image, resize
+from fumo_priors.layouts import SYNTHESIS_MANIFEST, SYNTHESIS_RECORD
 from fumo_priors.manifest import Entry, Listing, manifest_bytes
 from fumo_priors.progress import progress_bar
 from fumo_priors.scan import scan
 from fumo_priors.settings import fingerprint
-from fumo_priors.sources import SYNTHESIS_MANIFEST, SYNTHESIS_RECORD, Source, read_source
+from fumo_priors.sources import Source, read_source
 from fumo_priors.store.records import SampleRow
 from fumo_priors.threads import thread_count
 
@@ -57,7 +58,7 @@ def synthesize(
         raise FumoError(f"--recipe takes {' or '.join(RECIPES)}, not {recipe!r}.")
     if count < 1 or seed < 0 or not 16 <= size <= 4096:
         raise FumoError("--count must be at least 1, --seed at least 0, and --size from 16 to 4096.")
-    folder, threads = Path(output).resolve(), thread_count(workers)
+    folder, threads = local_output(output), thread_count(workers)
     rows, paths, failures = _list_photos(photos, folder)
     settings = {"format": 1, "recipe": recipe, "seed": seed, "size": size, "photos": fingerprint(sorted(paths))}
     maker = _Maker(rows, paths, folder, claim_folder(folder, SYNTHESIS_RECORD, settings))

@@ -1,5 +1,6 @@
 """`train`: check the stores and the settings, then start a run or continue it."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,8 +13,9 @@ import torch
 from msgspec.structs import replace
 
 from fumo_priors.errors import FumoError
-from fumo_priors.files import claim_folder, is_vacant, sole_writer
+from fumo_priors.files import claim_folder, is_vacant, local_output, sole_writer
 from fumo_priors.progress import log
+from fumo_priors.scorers.devices import out_of_memory_means
 from fumo_priors.settings import BRIGHTNESS, LIGHT, Layer, combine, read_config
 from fumo_priors.store.reader import Store
 from fumo_priors.weights import KEPT_HEAD, LATEST, RUN_FORMAT, keep_head, weights_file, weights_hash
@@ -56,7 +58,7 @@ def train(
     The arguments are the command's options (docs/training.md). They override `config`, which overrides the
     run's own settings, or for a new run its preset: `paper` unless another is named.
     """
-    run = Path(output).expanduser().resolve()
+    run = local_output(output)
     earlier = describe(run / LATEST) if (run / LATEST).exists() else None
     if not earlier and not is_vacant(run) and not (run / RECORD).exists():
         raise FumoError(f"{run} exists and is not a run. Name a new or an empty folder.")
@@ -91,7 +93,8 @@ def train(
         description = replace(earlier, settings=description.settings)
         log.info(f"{run} is at step {earlier.step:,} of {settings.train.steps:,}.")
     if description.step < settings.train.steps:
-        job.train(description, coarse)
+        with out_of_memory_means("Set gradient_checkpointing under [train], or lower the batch or the crop."):
+            job.train(description, coarse)
     return TrainResult(run, description.step, settings.train.steps, description.validation)
 
 
@@ -133,7 +136,7 @@ class _Job:
             )
 
     def describe(self, preset: Preset, coarse: str | Path | None) -> Description:
-        root = self.stores[0].contents.root
+        root, loop = self.stores[0].contents.root, self.settings.train
         description = Description(
             kind=self.kind,
             preset=preset,
@@ -142,6 +145,7 @@ class _Job:
             validation_store=describe_store(self.held_out) if self.held_out else None,
             scorer=root.scorer,
             maps=root.maps,
+            examples_per_step=loop.batch * loop.accumulation * int(os.environ.get("WORLD_SIZE", 1)),
         )
         if coarse:
             first = describe(file := weights_file(coarse))
@@ -214,6 +218,10 @@ def _require_same_run(run: Path, earlier: Description, now: Description) -> None
     ]
     if earlier.stores != now.stores or earlier.validation_store != now.validation_store:
         changes.append("its stores, or their samples, are not the same")
+    if earlier.examples_per_step != now.examples_per_step:
+        changes.append(
+            f"batch × accumulation × processes was {earlier.examples_per_step} and is now {now.examples_per_step}"
+        )
     if now.coarse_hash not in (None, earlier.coarse_hash):
         changes.append("the coarse weights have changed")
     if now.settings.train.steps < earlier.step:

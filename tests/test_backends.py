@@ -1,6 +1,7 @@
 """The three backends on real libraries, with a small random Qwen2.5-VL."""
 
 import tomllib
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -107,9 +108,12 @@ def test_engine_defaults_hold_the_largest_query_and_yield_to_the_config():
         engine_options(identity, {"logprobs_mode": "processed_logprobs"}, on_gpu=True)
 
 
-def test_each_engine_gets_its_own_visible_gpus(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,2, 3,4,6")
+def test_each_engine_gets_its_own_gpus_and_none_that_is_too_small_or_old(monkeypatch):
+    cards = [(24, 8), (80, 9), (4, 8), (24, 8), (32, 7), (24, 8), (24, 8)]
+    properties = [SimpleNamespace(total_memory=size * 2**30, major=major) for size, major in cards]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties.__getitem__)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,2,0, 3,1,4,6")
     assert devices.gpu_groups(1) == ["7", "2", "3", "4", "6"]
     assert devices.gpu_groups(2) == ["7,2", "3,4"]
 

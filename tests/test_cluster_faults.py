@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from distributed import Client
@@ -41,7 +42,7 @@ def test_a_worker_killed_in_mid_part_costs_nothing(tmp_path, store, precompute):
 
 
 def test_a_job_that_cannot_fit_is_refused_before_scoring(tmp_path, store, served, server, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 10**9 - 10**6, 10**6))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
     with pytest.raises(FumoError, match=r"2 samples will take about 10.4MB, .* has 1.00MB free"):
         served(write_pairs(tmp_path / "pairs", 2), store, size=768)
     assert server.queries == 0
@@ -69,3 +70,11 @@ def test_a_disk_that_fills_up_loses_nothing_that_was_committed(tmp_path, served,
         assert_same_store(store, served(pairs, tmp_path / "calm.zarr", size=400).store)
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_refused_size_leaves_the_store_as_it_was(tmp_path, store, precompute, monkeypatch):
+    precompute(pairs := write_pairs(tmp_path / "pairs", 2), store)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    with pytest.raises(FumoError, match="Make room"):
+        precompute(pairs, store, size=768)
+    assert (len(open_store(store)), open_store(store).maps.size) == (2, 96)

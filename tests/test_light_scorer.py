@@ -62,7 +62,7 @@ def test_the_default_follows_the_hardware(monkeypatch, caplog):
     caplog.set_level("WARNING", "fumo")
 
     def default(gpus, photos=1000, **tables):
-        monkeypatch.setattr(devices, "gpu_memory", lambda: [int(size * 2**30) for size in gpus])
+        monkeypatch.setattr(devices, "usable_gpus", lambda: {name: size * 2**30 for name, size in enumerate(gpus)})
         return choice.default_model(combine(Settings, tables), photos)
 
     assert default([23.6], photos=10**6) == default([], server={"urls": ["x"]}) == QWEN
@@ -73,7 +73,7 @@ def test_the_default_follows_the_hardware(monkeypatch, caplog):
 
 
 def test_many_photos_need_a_named_model_unless_the_store_has_one(tmp_path, store, precompute, monkeypatch):
-    monkeypatch.setattr(devices, "gpu_memory", list)
+    monkeypatch.setattr(devices, "usable_gpus", dict)
     write_photos(tmp_path, 1)
     manifest = write_lines(tmp_path / "m.jsonl", [{"mixed": "0.png", "id": n} for n in range(1001)])
     with pytest.raises(FumoError, match="1,001 photos"):

@@ -177,3 +177,10 @@ def test_carrying_beats_upscaling_on_real_photos():
             if size != mixed.shape[:2]:
                 carried = carry(mixed, resize(mixed, size), resize(target, size) / np.float32(255))
                 assert psnr(carried, target) > psnr(resize(resize(target, size), mixed.shape[:2]), target), (file, side)
+
+
+def test_another_photo_of_the_same_name_overwrites_nothing(tmp_path, runs):
+    remove(save(tmp_path / "a/x.png", photo(0)), runs / "ragnet", tmp_path / "out")
+    before = pictures(tmp_path / "out")
+    result = remove(save(tmp_path / "b/x.jpg", photo(1)), runs / "ragnet", tmp_path / "out")
+    assert "another photo's result" in result.failures["x.jpg"] and pictures(tmp_path / "out") == before

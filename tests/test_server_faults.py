@@ -109,8 +109,8 @@ def test_no_server_and_the_wrong_model_are_refused(photos, store, served, server
     with pytest.raises(FumoError, match="cannot be reached") as refusal:
         served(photos, store, server=f"http://user:password@127.0.0.1:{free_port()}")
     assert "password" not in str(refusal.value)
-    server.model = "someone/else"
-    with pytest.raises(FumoError, match="serves someone/else"):
+    server.model = f"{tiny_qwen}-AWQ"
+    with pytest.raises(FumoError, match=r"serves .*-AWQ"):
         served(photos, store, model=tiny_qwen)
 
 
@@ -119,3 +119,18 @@ def test_a_key_that_the_server_echoes_is_not_repeated(photos, store, served, ser
     server.fault = lambda body: (400, f"bad request with {body['authorization']}")
     assert all(why.endswith("Bearer ***") for why in served(photos, store).failures.values())
     assert "hunter2" not in str(inspect_store(store))
+
+
+@pytest.mark.parametrize("answer", [(500, "oops"), (200, "<html>")])
+def test_a_server_that_only_fails_stops_the_job(photos, store, served, server, answer):
+    server.fault = lambda body: answer
+    with pytest.raises(FumoError, match="Gave up"):
+        served(photos, store)
+
+
+def test_one_photo_that_the_server_chokes_on_fails_alone(photos, store, served, server):
+    seen = []
+    server.fault = lambda body: (
+        seen.append(body["messages"]) or ((500, "oops") if body["messages"] == seen[0] else None)
+    )
+    assert served(photos, store).complete == 2

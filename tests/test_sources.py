@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fumo_priors import Folders, FumoError, make_manifest
 from fumo_priors.layouts import REAL_TEST_IDS
-from fumo_priors.sources import read_source
+from fumo_priors.sources import read_source, read_sources
 
 
 def touch(root, *names):
@@ -76,6 +76,8 @@ def test_reflection_beside_blend_is_neither_mixed_nor_a_layer(tmp_path):
     "files",
     [
         ("input/1.png", "gt/1.png"),
+        ("input/1.png", "output/1.png"),
+        ("blended/1.png", "sharp/1.png"),
         ("a/glass/1.png", "a/clean/1.png"),
         ("set/transmission_layer/1.png",),
         ("reflection/1.png", "transmission_layer/1.png"),
@@ -205,3 +207,10 @@ def test_reals_test_pairs_are_split_off(tmp_path, store, precompute):
 def test_the_example_manifest_works(tmp_path, store, precompute):
     result = precompute(REPOSITORY / "manifests/example.jsonl", store)
     assert result.complete == result.samples == 3
+
+
+def test_a_glob_over_a_datasets_folders_is_refused(tmp_path):
+    touch(tmp_path, "blended/1.png", "transmission_layer/1.png")
+    with pytest.raises(FumoError, match="looks like the targets"):
+        read_sources(sorted(tmp_path.iterdir()))
+    assert len(read_sources(tmp_path / "transmission_layer")[0].entries) == 1

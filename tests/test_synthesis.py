@@ -29,9 +29,7 @@ def test_one_seed_gives_the_same_files_however_they_are_made(tmp_path, photos, r
 def test_the_command_writes_a_source_whose_scenes_are_known(tmp_path, photos):
     fumo("synth", photos, "-o", tmp_path / "out", "--count", 10, "--size", 32)
     assert read_lines(tmp_path / "out/manifest.jsonl")[0].keys() == {"id", "mixed", "target", "reflection", "group"}
-    assert sorted(entry.group for entry in read_source(tmp_path / "out").entries) == sorted(
-        f"{n}.png" for n in [*range(5)] * 2
-    )
+    assert sorted(entry.group for entry in read_source(tmp_path).entries) == sorted(f"{n}.png" for n in [*range(5)] * 2)
 
 
 def test_other_settings_or_folders_are_refused(tmp_path, photos):
@@ -39,6 +37,7 @@ def test_other_settings_or_folders_are_refused(tmp_path, photos):
     before = snapshot(tmp_path)
     for output, options, message in [
         (tmp_path / "out", {"seed": 1}, "seed is 0 there and 1 now"),
+        ("s3://bucket/pairs", {}, "needs a local path"),
         (tmp_path, {}, "not made by this command"),
     ]:
         with pytest.raises(FumoError, match=message):

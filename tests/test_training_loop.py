@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -146,6 +147,7 @@ def test_a_run_is_not_continued_as_something_else(runs, train_tiny, pairs_store)
     for kind, options, message in [
         ("coarse", {"seed": 1}, "seed was 0 and is now 1"),
         ("coarse", {"priors": [pairs_store] * 2}, "stores"),
+        ("coarse", {"config": {"train": {"batch": 1}}}, "processes was 2 and is now 1"),
         ("coarse", {"steps": 2}, "already at step 6"),
         ("ragnet", {}, "is a coarse run"),
     ]:
@@ -159,3 +161,19 @@ def test_the_recipes_are_the_paper_presets(kind):
     assert msgspec.to_builtins(combine(TrainSettings, recipe)) == msgspec.to_builtins(
         combine(TrainSettings, PRESETS[kind, "paper"])
     )
+
+
+def test_more_steps_never_lower_beta(runs, tmp_path, pairs_store, monkeypatch):
+    run = shutil.copytree(runs / "coarse", tmp_path / "run")
+    before_step(monkeypatch, 7, lambda _: os.kill(os.getpid(), signal.SIGINT))
+    regrouped = {"train": {"batch": 1, "accumulation": 2}}
+    assert train("coarse", pairs_store, run, validate=pairs_store, steps=100, config=regrouped).step == 7
+    assert describe(run / "latest.safetensors").model["beta"] == 0.25
+
+
+def test_a_start_that_failed_leaves_nothing_in_the_way(tmp_path, train_tiny, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(FumoError, match="Out of GPU memory"):
+        before_step(patch, 1, Mock(side_effect=torch.OutOfMemoryError))
+        train_tiny("coarse", tmp_path)
+    train_tiny("ragnet", tmp_path)
+    assert Remover(tmp_path).model.multiple == 16

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FumoError
+from ..files import local_output
 from ..store.contents import Contents
 from .summary import Survey
 
@@ -46,11 +47,11 @@ def inspect_store(
     if png:
         from .sheet import write_sheet
 
-        write_sheet(survey, chosen, Path(png))
+        write_sheet(survey, chosen, local_output(png))
     if html:
         from .page import write_page
 
-        write_page(survey, summary, chosen, Path(html))
+        write_page(survey, summary, chosen, local_output(html))
     return summary
 
 

@@ -59,6 +59,6 @@ def _load_backend(identity: ScorerIdentity, settings: Settings) -> Backend:
 
 
 def _vllm_can_run(settings: Settings) -> bool:
-    from .devices import gpu_memory
+    from .devices import usable_gpus
 
-    return find_spec("vllm") is not None and bool(settings.vllm or gpu_memory())
+    return find_spec("vllm") is not None and bool(settings.vllm or usable_gpus())

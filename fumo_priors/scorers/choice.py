@@ -5,16 +5,15 @@ from ..progress import log
 from ..settings import LIGHT, QWEN, Settings
 
 MOST_PHOTOS_BY_DEFAULT = 1000
-_QWEN_BYTES = 21 * 2**30  # A 24 GB card reports between 22 and 24 GiB.
 
 
 def default_model(settings: Settings, photos: int) -> str:
     if settings.server.urls or settings.run.backend != "auto":
         return QWEN
-    from .devices import gpu_memory
+    from .devices import QWEN_BYTES, usable_gpus
 
     together = settings.vllm.get("tensor_parallel_size", 1) * settings.vllm.get("pipeline_parallel_size", 1)
-    if sum(sorted(gpu_memory(), reverse=True)[:together]) >= _QWEN_BYTES:
+    if sum(sorted(usable_gpus().values(), reverse=True)[:together]) >= QWEN_BYTES:
         return QWEN
     if photos > MOST_PHOTOS_BY_DEFAULT:
         raise FumoError(

@@ -60,7 +60,7 @@ def model_folder(model: str, revision: str) -> str:
     try:
         return str(snapshot_download(model, revision=revision, allow_patterns=list(_MODEL_FILES)))
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
-        raise _unavailable(model, error) from None
+        raise _unavailable(model, error, "") from None
 
 
 def pin_revision(model: str, revision: str) -> str:
@@ -75,16 +75,17 @@ def _identify_on_hub(settings: ScorerSettings, served: bool) -> ScorerIdentity:
         config = Path(hf_hub_download(settings.model, "config.json", revision=settings.revision))
     except Exception as error:
         if not served:
-            raise _unavailable(settings.model, error) from None
+            raise _unavailable(settings.model, error, ", or name a local folder") from None
         return ScorerIdentity(replace(settings, revision=UNKNOWN_REVISION), settings.model, from_folder=False)
     return ScorerIdentity(replace(settings, revision=config.parent.name), _model_type(config), from_folder=False)
 
 
-def _unavailable(model: str, error: Exception) -> FumoError:
+def _unavailable(model: str, error: Exception, other_way: str) -> FumoError:
     reason = str(error).strip().partition("\n")[0]
     return FumoError(
         f"{model} is not a folder, and cannot be had from the Hugging Face hub ({reason}). "
-        "Give a local copy with --model FOLDER."
+        f"Copy hub/models--{model.replace('/', '--')} into the Hugging Face cache (HF_HOME) from another machine"
+        f"{other_way}."
     )
 
 

@@ -49,7 +49,7 @@ class ServerBackend(Backend):
             raise FumoError(f"{API_KEY_VARIABLE} holds characters that an HTTP header cannot.")
         self._servers = [_Server(_base_url(url)) for url in settings.urls]
         self._tls = httpx.create_ssl_context()
-        self._answered_at = time.monotonic()
+        self._answered_at, self._given_up = time.monotonic(), 0
         with self._client() as client:
             for server in self._servers:
                 try:
@@ -106,15 +106,20 @@ class ServerBackend(Backend):
                 began = time.monotonic()
                 try:
                     self.resolve(query, self._retrying(self._settings.attempts)(self._ask, client, home, query))
-                    self._answered_at = time.monotonic()
+                    self._answered_at, self._given_up = time.monotonic(), 0
                 except BadInput as error:
                     if isinstance(error, _Transient) and self._is_down(error, began):
                         raise FumoError(f"Gave up on the server: {error}. Run again to continue.") from None
                     self.resolve(query, error)
 
     def _is_down(self, error: _Transient, began: float) -> bool:
-        """Whether nothing at all has been answered through this query's retries, so that it is not to blame."""
-        return isinstance(error, _Unreachable) and self._answered_at < began
+        """Whether nothing else has been answered through this query's retries either.
+
+        One photo can cause a 500 or a garbled answer, so those count only once many queries have had them.
+        """
+        self._given_up += 1
+        widespread = self._given_up >= max(16, self.photos_in_flight)
+        return self._answered_at < began and (isinstance(error, _Unreachable) or widespread)
 
     def _retrying(self, attempts: int) -> Retrying:
         backoff = self._settings.backoff
@@ -196,4 +201,5 @@ def _is_model(card: dict[str, Any], identity: ScorerIdentity) -> bool:
     """The server may have the model under an alias, or in a folder of its own."""
     wanted = identity.settings.model
     names = [card["id"], card.get("root") or ""]
-    return any(PurePath(name).name == PurePath(wanted).name or wanted.replace("/", "--") in name for name in names)
+    cached = "models--" + wanted.replace("/", "--")
+    return any(path.name == PurePath(wanted).name or cached in path.parts for path in map(PurePath, names))

@@ -11,7 +11,7 @@ from ..errors import FumoError
 from ..settings import ScorerIdentity, TransformersSettings
 from .backend import Answer, Backend, Query
 from .chat import Chat
-from .devices import best_device
+from .devices import best_device, has_bfloat16, out_of_memory_means
 from .families import processor_options
 from .identity import model_folder
 
@@ -30,7 +30,7 @@ class TransformersBackend(Backend):
         try:
             self._chat = Chat(folder)
             self._model = AutoModelForImageTextToText.from_pretrained(
-                folder, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32
+                folder, dtype=torch.bfloat16 if device.type == "cuda" and has_bfloat16(device) else torch.float32
             ).to(device)
         except (OSError, ValueError, AttributeError, torch.OutOfMemoryError) as error:
             reason = str(error).partition("\n")[0]
@@ -65,10 +65,8 @@ class TransformersBackend(Backend):
                     del patches[shape]
             else:
                 batch = _take(boxes, self._box_batch)
-            try:
+            with out_of_memory_means("Lower box_batch and patch_batch under [transformers]."):
                 answers = self._replies(batch) if batch[0].max_tokens else self._label_logits(batch)
-            except torch.OutOfMemoryError:
-                raise FumoError("Out of GPU memory. Lower box_batch and patch_batch under [transformers].") from None
             for query, answer in zip(batch, answers, strict=True):
                 self.resolve(query, answer)
 

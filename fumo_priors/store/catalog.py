@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from ..layouts import IMAGE_SUFFIXES
 from .records import Catalog, SampleRow, SourceRow
 
 
@@ -26,8 +27,12 @@ def merge(old: Catalog, listed: dict[str, list[SampleRow]]) -> tuple[Catalog, li
         fresh = {row.id: row for row in rows}
         dropped += len(samples.get(origin, {}).keys() - fresh.keys())
         for other, theirs in samples.items():
-            if other not in listed and _same_dataset(fresh, theirs):
-                samples[other] = {name: row for name, row in theirs.items() if name not in fresh}
+            if other not in listed and (unchanged := _unchanged(fresh, theirs)):
+                rest = {name: row for name, row in theirs.items() if name not in fresh}
+                # A split or a moved copy stands for the whole dataset; one photo, or a slight overlap, does not.
+                replaces = not origin.lower().endswith(IMAGE_SUFFIXES) and 2 * unchanged > min(len(fresh), len(theirs))
+                samples[other] = {} if replaces else rest
+                dropped += len(rest) * replaces
                 prefixes.setdefault(origin, prefixes[other])
         samples[origin] = fresh
 
@@ -49,10 +54,11 @@ def merge(old: Catalog, listed: dict[str, list[SampleRow]]) -> tuple[Catalog, li
     return catalog, [row for row in catalog.samples if catalog.sources[row.source].origin in listed], dropped
 
 
-def _same_dataset(ours: dict[str, SampleRow], theirs: dict[str, SampleRow]) -> bool:
+def _unchanged(ours: dict[str, SampleRow], theirs: dict[str, SampleRow]) -> int:
+    """How many samples have the same name and photo in both, or 0 if the names mostly stand for other photos."""
     shared = [name for name in ours.keys() & theirs.keys() if ours[name].mixed and theirs[name].mixed]
     unchanged = sum(ours[name].mixed == theirs[name].mixed for name in shared)
-    return unchanged > 0 and 2 * unchanged >= len(shared)
+    return unchanged if 2 * unchanged >= len(shared) else 0
 
 
 def _distinct_name(origin: str, origins: list[str]) -> str:

@@ -37,12 +37,14 @@ class Writer:
     def __init__(self, path: Path, name: str, scorer: ScorerIdentity, maps: MapSettings) -> None:
         self.path = path
         self.name = name
+        self._earlier_root: Root | None = None
         self.root = Root(scorer, maps, scorer.fingerprint, fingerprint(scorer.fingerprint, maps))
 
     def register(self, listed: dict[str, list[SampleRow]], files: dict[str, FileRow]) -> list[SampleRow]:
         """Record the settings and the sources' samples. Gives those samples with their final ids."""
         with lock_of(self.path, "records"):
-            if read_record(self.path, Root) != self.root:
+            self._earlier_root = read_record(self.path, Root)
+            if self._earlier_root != self.root:
                 write_record(self.path, self.root)
             for kind, name in (("evidence", self.root.scorer_fingerprint), ("maps", self.root.maps_fingerprint)):
                 if not is_committed(self.path / kind / name):
@@ -64,6 +66,13 @@ class Writer:
                 "Their priors stay cached, in case they come back."
             )
         return samples
+
+    def withdraw_unused_settings(self) -> None:
+        """After a refusal, go back to the maps that the store had, unless some have been made with the new settings."""
+        earlier = self._earlier_root
+        same_scorer = earlier and earlier.scorer_fingerprint == self.root.scorer_fingerprint
+        if same_scorer and not any(map(is_committed, subfolders(self.path / "maps" / self.root.maps_fingerprint))):
+            write_record(self.path, earlier)
 
     def repaired_contents(self, verify: bool) -> Contents:
         """The contents once unfinished and damaged parts are gone, so that their work is pending again."""

@@ -34,9 +34,13 @@ class CoarseObjective(RemovalObjective):
             return levels.sqrt().view(-1, 1, 1, 1) * clean + (1 - levels).sqrt().view(-1, 1, 1, 1) * noise
 
         noisy = noised(model.signal_levels[-1]) * (draws[:, 1] >= settings.zero_input).view(-1, 1, 1, 1)
-        beta = beta_at(step, self.settings.train.steps, settings)
+        beta = self._beta(step)
         predicted = model.denoise(condition, model_inputs(batch), beta, noisy, t)
         return {"latent": (predicted - noised(model.signal_levels[t])).square().mean((1, 2, 3))}
 
     def reached(self, step: int) -> None:
-        self.model.config.beta = beta_at(step, self.settings.train.steps, self.settings.coarse)
+        self.model.config.beta = self._beta(step)
+
+    def _beta(self, step: int) -> float:
+        """It never falls, not even when a run is given more steps."""
+        return max(self.model.config.beta, beta_at(step, self.settings.train.steps, self.settings.coarse))

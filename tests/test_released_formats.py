@@ -1,0 +1,37 @@
+"""What a release has written must open in every later one. Never regenerate the files in released/."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import REPOSITORY
+
+from fumo_priors import inspect_store, open_store
+from fumo_train import Remover, train
+
+FORMAT_1 = REPOSITORY / "tests/released/format-1"
+EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
+
+
+def test_a_format_1_store_opens_whole():
+    store = open_store(FORMAT_1 / "store")
+    assert store.ids == list(EXPECTED["samples"]) and not inspect_store(store.path, verify=True)["damaged"]
+    for sample_id, expected in EXPECTED["samples"].items():
+        for name, total in expected.items():
+            array = getattr(store[sample_id], name)
+            assert (None if array is None else np.abs(array).sum(dtype=float)) == pytest.approx(total), name
+
+
+def test_a_format_1_store_is_continued_without_new_work(tmp_path, precompute):
+    copy = shutil.copytree(FORMAT_1 / "store", tmp_path / "store")
+    result = precompute(REPOSITORY / "manifests/example/cup_1.jpg", copy, model=None, size=None, only="scores")
+    assert (result.scored, result.failures) == (0, {})
+    assert open_store(copy).maps_fingerprint == open_store(FORMAT_1 / "store").maps_fingerprint
+
+
+@pytest.mark.parametrize("kind", ["coarse", "refine", "ragnet"])
+def test_a_format_1_run_removes_as_it_did_and_continues(tmp_path, kind):
+    result = Remover(FORMAT_1 / kind, precision="float32")(open_store(FORMAT_1 / "pairs")["example/cup_1.jpg"].mixed)
+    assert np.abs(result[::8, ::8] - np.array(EXPECTED["results"][kind])).max() <= 1
+    assert train(kind, FORMAT_1 / "pairs", shutil.copytree(FORMAT_1 / kind, tmp_path / "run"), steps=21).step == 21
