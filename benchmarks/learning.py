@@ -31,10 +31,10 @@ def prepare(work, real):
         synthesize(work / "photos" / photos, work / "pairs" / name, count, seed=seed, recipe=recipe, size=320)
     tests = {name: work / "pairs" / name for name in PAIRS if name.startswith("held")} | {"real": real}
     precompute(
-        [work / "pairs" / name for name in PAIRS if name not in tests], work / "small.zarr", model="light", size=128
+        [work / "pairs" / name for name in PAIRS if name not in tests], work / "small.zarr", model="light", size=64
     )
     for name, source in tests.items():
-        precompute(source, work / f"{name}.zarr", model="light", size=128)
+        precompute(source, work / f"{name}.zarr", model="light", size=64)
     return tests
 
 

@@ -135,18 +135,24 @@ PRESETS: dict[tuple[Kind, Preset], Layer] = {
     },
     ("scorer", "paper"): _SCORER,
     ("coarse", "small"): {
-        "train": _SHORT | {"steps": 3500, "batch": 4, "learning_rate": 1e-3},
+        "train": _SHORT | {"steps": 3000, "batch": 4, "learning_rate": 1e-3},
         "data": _JITTER,
         # From scratch and with few steps, it has to practise what it will do at inference.
         "coarse": {"base": FIXED_AUTOENCODER, "timesteps": 10, "zero_input": 0.9},
     },
     ("refine", "small"): {
-        "train": _SHORT | {"steps": 7000, "batch": 4, "learning_rate": 2e-3, "weight_decay": 1e-4},
+        "train": _SHORT | {"steps": 9000, "batch": 4, "learning_rate": 2e-3, "weight_decay": 1e-4},
         "refine": {"width": 16, "encoder_blocks": [1, 1, 2], "decoder_blocks": [1, 1, 1], "lpips": 0, "sobel": 0.05},
     },
     ("ragnet", "small"): {
-        "train": _SHORT | {"steps": 7000, "batch": 4, "learning_rate": 1e-3, "weight_decay": 0},
-        "ragnet": {"widths": [8, 16, 32, 48, 64], "depths": [1, 1, 2, 2, 2], "from_input": True, "perceptual": 0},
+        "train": _SHORT | {"steps": 9000, "batch": 4, "learning_rate": 2e-3, "weight_decay": 0},
+        "ragnet": {
+            "widths": [8, 16, 32, 48, 64],
+            "depths": [1, 1, 2, 2, 2],
+            "from_input": True,
+            "perceptual": 0,
+            "reconstruction": 10,
+        },
     },
     ("scorer", "small"): _SCORER,
 }

@@ -77,5 +77,12 @@ def _small_parts(settings: CoarseSettings) -> tuple[Any, None, torch.Tensor, Any
         attention_head_dim=2,
         cross_attention_dim=_SMALL_PROMPT[1],
     )
+    # The last layer stays frozen, and a random one leaves a checkerboard. SiLU(x) − SiLU(−x) is x, so let each
+    # output be the difference of two channels.
+    outputs = torch.arange(FixedAutoencoder.channels)
+    weight = unet.conv_out.weight.data.zero_()
+    weight[outputs, 2 * outputs % settings.widths[0], 1, 1] = 1
+    weight[outputs, (2 * outputs + 1) % settings.widths[0], 1, 1] = -1
+    unet.conv_out.bias.data.zero_()
     scheduler = DDPMScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
     return unet, None, torch.zeros(1, *_SMALL_PROMPT), scheduler
