@@ -45,7 +45,7 @@ def measure(source, short_side, folder):
     paths = {content_hash(io.BytesIO(Path(path).read_bytes())): path for path in files}
     rows = contents.complete
     jobs = [
-        (read_image(paths[row.mixed]), random_evidence(row.shape), fit_short_side(row.shape, short_side))
+        (read_image(paths[row.mixed]).copy(), random_evidence(row.shape), fit_short_side(row.shape, short_side))
         for row in rows
     ]
     times = [
