@@ -20,7 +20,7 @@ class RefinerConfig(Struct):
 
 
 class Block(nn.Module):
-    """Works on (B, H, W, C), where LayerNorm is native and a 1×1 convolution is a matrix product."""
+    """Works on (B, H, W, C), where LayerNorm is native."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -38,10 +38,11 @@ class Block(nn.Module):
         return self._forward(state)
 
     def _forward(self, state: Tensor) -> Tensor:
-        mixed = _simple_gate(_convolve(self.depthwise, self.mix_in(self.mix_norm(state))))
+        mixed = _simple_gate(_convolve(self.depthwise, _pointwise(self.mix_in, self.mix_norm(state))))
         mixed = mixed * self.attention(mixed.mean((1, 2), keepdim=True))
-        state = state + _scaled(self.mix_out, self.mix_scale, mixed)
-        return state + _scaled(self.feed_out, self.feed_scale, _simple_gate(self.feed_in(self.feed_norm(state))))
+        state = state + _pointwise(self.mix_out, mixed, self.mix_scale)
+        fed = _simple_gate(_pointwise(self.feed_in, self.feed_norm(state)))
+        return state + _pointwise(self.feed_out, fed, self.feed_scale)
 
 
 class Refiner(nn.Module):
@@ -112,6 +113,9 @@ def _simple_gate(state: Tensor) -> Tensor:
     return first * second
 
 
-def _scaled(layer: nn.Linear, scale: Tensor, state: Tensor) -> Tensor:
-    """`scale * layer(state)`. Scaling the weights saves a pass over the image, forwards and backwards."""
-    return F.linear(state, scale[:, None] * layer.weight, scale * layer.bias)
+def _pointwise(layer: nn.Linear, state: Tensor, scale: Tensor | None = None) -> Tensor:
+    """`scale * layer(state)`, as a 1×1 convolution, which CPUs run faster than the matrix product."""
+    weight, bias = layer.weight, layer.bias
+    if scale is not None:  # Scaling the weights saves a pass over the image, forwards and backwards.
+        weight, bias = scale[:, None] * weight, scale * bias
+    return F.conv2d(state.permute(0, 3, 1, 2), weight[:, :, None, None], bias).permute(0, 2, 3, 1)
