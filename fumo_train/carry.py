@@ -25,7 +25,8 @@ def carry(photo: np.ndarray, before: np.ndarray, after: np.ndarray, strength: fl
         np.subtract(photo, finer, out=finer)
         finer *= cv2.resize(_detail_gain(source, result) - 1, shape[::-1])[..., None]
         change += finer
-    return cv2.addWeighted(photo, 1, change, strength, 0, dtype=cv2.CV_8U)
+    changed = cv2.add(photo, change, dtype=cv2.CV_8U)  # Clipped first, so that the blend is with the result itself.
+    return cv2.addWeighted(photo, 1 - strength, changed, strength, 0)
 
 
 def _detail_gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:
