@@ -115,7 +115,8 @@ def _simple_gate(state: Tensor) -> Tensor:
 
 def _pointwise(layer: nn.Linear, state: Tensor, scale: Tensor | None = None) -> Tensor:
     """`scale * layer(state)`, as a 1×1 convolution, which CPUs run faster than the matrix product."""
-    weight, bias = layer.weight, layer.bias
+    weight: Tensor = layer.weight
+    bias: Tensor = layer.bias
     if scale is not None:  # Scaling the weights saves a pass over the image, forwards and backwards.
         weight, bias = scale[:, None] * weight, scale * bias
     return F.conv2d(state.permute(0, 3, 1, 2), weight[:, :, None, None], bias).permute(0, 2, 3, 1)
