@@ -78,7 +78,7 @@ def time_backend(settings, photos, folder):
     scorer.fill(photo(0), Evidence.blank(photo(0).shape[:2], settings.scorer))
 
     def run():
-        for outcomes in score(photos, lambda: scorer, folder, "bench", settings):
+        for outcomes in score(lambda: iter(photos), lambda: scorer, folder, "bench", settings):
             found.update(outcomes)
 
     return seconds(run), found

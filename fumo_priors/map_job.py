@@ -38,35 +38,26 @@ class MapJob:
         self._client = client
         self._destination = (folder, writer, root)
         self._bar = progress_bar("Maps", total)
+        self._threads, self._counted_at = 0, -math.inf
         # A small job is cut finer, so that it still keeps every worker busy.
-        self._part_samples = min(PART_SAMPLES, math.ceil(total / (2 * self._threads())))
+        self._part_samples = min(PART_SAMPLES, math.ceil(total / (2 * self._count_threads())))
+        self._sources: deque[Iterator[MapWork]] = deque()
         self._filling: dict[tuple[int, ...], tuple[float, list[MapWork]]] = {}
-        self._waiting: deque[list[MapWork]] = deque()
         self._running: dict[Future, list[MapWork]] = {}
 
-    def add(self, work: MapWork) -> None:
-        # A part is padded to its largest image, so only similar shapes share one.
-        shape_class = tuple(math.ceil(2 * math.log2(side)) for side in work.size)
-        _, batch = self._filling.setdefault(shape_class, (time.monotonic(), []))
-        batch.append(work)
-        if len(batch) >= min(self._part_samples, part_capacity(work)):
-            self._waiting.append(self._filling.pop(shape_class)[1])
+    def add(self, source: Iterator[MapWork]) -> None:
+        """`source` is drawn on only as workers come free."""
+        self._sources.append(source)
 
-    def skip(self) -> None:
-        self._bar.total -= 1
+    def skip(self, samples: int) -> None:
+        self._bar.total -= samples
 
     def advance(self, longest_wait: float = _LONGEST_WAIT) -> None:
         """Collect finished parts and start more, without blocking."""
-        for shape_class, (since, batch) in list(self._filling.items()):
-            if time.monotonic() - since >= longest_wait:
-                self._waiting.append(batch)
-                del self._filling[shape_class]
         for future in [future for future in self._running if future.done()]:
             self._collect(future, self._running.pop(future))
         # A bounded window keeps the scheduler's graph small at any dataset size.
-        window = 3 * self._threads() if self._waiting else 0
-        while self._waiting and len(self._running) < window:
-            batch = self._waiting.popleft()
+        while len(self._running) < 3 * self._count_threads() and (batch := self._next_batch(longest_wait)):
             self._running[self._client.submit(_run, _Opaque(*self._destination, batch), pure=False)] = batch
 
     def finish(self) -> dict[str, str]:
@@ -80,8 +71,26 @@ class MapJob:
     def close(self) -> None:
         self._bar.close()
 
-    def _threads(self) -> int:
-        return max(1, sum(self._client.nthreads().values()))
+    def _count_threads(self) -> int:
+        if time.monotonic() - self._counted_at > 1:  # Workers come and go, but asking takes a round trip.
+            self._threads, self._counted_at = max(1, sum(self._client.nthreads().values())), time.monotonic()
+        return self._threads
+
+    def _next_batch(self, longest_wait: float) -> list[MapWork] | None:
+        """A full one, or else one that has waited that long."""
+        while self._sources:
+            for work in self._sources[0]:
+                # A part is padded to its largest image, so only similar shapes share one.
+                shape_class = tuple(math.ceil(2 * math.log2(side)) for side in work.size)
+                _, batch = self._filling.setdefault(shape_class, (time.monotonic(), []))
+                batch.append(work)
+                if len(batch) >= min(self._part_samples, part_capacity(work)):
+                    return self._filling.pop(shape_class)[1]
+            self._sources.popleft()
+        for shape_class, (since, _) in self._filling.items():
+            if time.monotonic() - since >= longest_wait:
+                return self._filling.pop(shape_class)[1]
+        return None
 
     def _collect(self, future: Future, batch: list[MapWork]) -> None:
         try:

@@ -14,8 +14,9 @@ from .maps import intensity_map, lowpass, to_levels
 from .measure import measure
 from .patches import Shape, expected_scores
 from .store.arrays import checksum, read_evidence, write_part
-from .store.contents import Located, failure_key
+from .store.contents import failure_key
 from .store.records import EvidenceRow, LayerRow, MapIndex, MapRow, Root, SampleRow, Statistics
+from .store.snapshot import Located
 
 
 @dataclass(slots=True)

@@ -33,7 +33,7 @@ from .stages import PrecomputeResult, Stages
 from .store.contents import read_files
 from .store.location import store_path
 from .store.records import Root
-from .store.writer import Writer, existing_root, has_results
+from .store.writer import Registered, Writer, existing_root, has_results
 from .weights import keep_head
 
 
@@ -100,22 +100,31 @@ def fill_store(
 ) -> PrecomputeResult:
     """`precompute` once everything is decided. `head` is a light scorer's file, for the store to keep."""
     require_guided_filter()
-    index, shards = share
-    writer = Writer(path, f"{index}-of-{shards}", identity, settings.maps)
+    writer = Writer(path, "{}-of-{}".format(*share), identity, settings.maps)
     with sole_writer(path, writer.name):
-        listed, files = scan(listings, read_files(path), with_priors=identity.family == IMPORTED)
-        samples = writer.register(listed, files)
-        samples = [sample for sample in samples if int(sample.mixed or "0", 16) % shards == index]
+        stages = _plan(writer, listings, settings, share, verify)
         if head:
             keep_head(head, path)
-        paths = {file.hash: file_path for file_path, file in files.items()}
-        del listed, files
-        listings.clear()  # A large dataset's paths would otherwise stay in memory twice.
         try:
-            return Stages(writer, writer.repaired_contents(verify), settings, paths).run(samples, only)
+            return stages.run(only)
         except FumoError:
             writer.withdraw_unused_settings()
             raise
+
+
+def _plan(writer: Writer, listings: list[Listing], settings: Settings, share: tuple[int, int], verify: bool) -> Stages:
+    """The only time when every sample is in memory. Empties `listings`."""
+    known = read_files(writer.path)
+    listed, files = scan(listings, known, with_priors=writer.root.scorer.family == IMPORTED)
+    files_are_known = files.items() <= known.items()
+    listings.clear()
+    del known
+    samples, others = writer.register(listed, files, files_are_known)
+    index, shards = share
+    ours = [sample for sample in samples if int(sample.mixed or "0", 16) % shards == index]
+    paths = {file.hash: path for path, file in files.items()}
+    del listed, files
+    return Stages(writer, writer.repair(verify), settings, Registered(ours, others), paths)
 
 
 def _choose_scorer(

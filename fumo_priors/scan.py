@@ -8,6 +8,7 @@ from .errors import BadInput
 from .images import content_hash, read_shape
 from .imported import prior_shape
 from .manifest import Entry, Listing
+from .patches import Shape
 from .progress import progress_bar
 from .store.records import FileRow, SampleRow
 
@@ -22,12 +23,13 @@ def scan(
     entries = [entry for listing in listings for entry in listing.entries if not entry.problem]
     paths = {path: role for role in roles for entry in entries if (path := getattr(entry, role))}
     files = {path: known[path] for path in paths if path in known and known[path].stamp == _stamp(path)}
-    problems = {}
+    problems, shapes = {}, dict[Shape, Shape]()
 
     def read(batch: list[str]) -> int:
         for path in batch:
             try:
-                files[path] = _read_file(path, paths[path])
+                file = files[path] = _read_file(path, paths[path])
+                file.shape = shapes.setdefault(file.shape, file.shape)  # Most files can share one tuple.
             except BadInput as error:
                 problems[path] = str(error)
         return len(batch)

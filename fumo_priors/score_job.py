@@ -1,8 +1,8 @@
 """The scoring stage: many photos in flight at once, and their evidence committed as it comes."""
 
+import itertools
 import time
-from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,8 +15,8 @@ from .progress import counted, progress_bar
 from .scorers import Scorer
 from .settings import Settings
 from .store.arrays import read_evidence, write_evidence
-from .store.contents import Located
 from .store.records import EvidenceRow
+from .store.snapshot import Located
 
 _PIXELS_IN_FLIGHT = 400_000_000
 _PART_PHOTOS = 1024
@@ -40,23 +40,28 @@ Outcomes = dict[str, Located[EvidenceRow] | str]
 
 
 def score(
-    photos: list[Photo], load_scorer: Callable[[], Scorer], folder: Path, writer: str, settings: Settings
+    photos: Callable[[], Iterator[Photo]],
+    load_scorer: Callable[[], Scorer],
+    folder: Path,
+    writer: str,
+    settings: Settings,
 ) -> Generator[Outcomes]:
-    """Score `photos` into `folder`. Yields several times a second, so that the caller can do other work."""
-    waiting = deque(photos)
-    while waiting:  # Files that failed last time must not cost a model's start-up every time.
+    """Score `photos()` into `folder`. Yields several times a second, so that the caller can do other work."""
+    unreadable = 0
+    for photo in photos():  # Files that failed last time must not cost a model's start-up every time.
         try:
-            read_image(waiting[0].path, waiting[0].hash)
+            read_image(photo.path, photo.hash)
             break
         except BadInput as error:
-            yield {waiting.popleft().hash: str(error)}
-    if not waiting:
+            unreadable += 1
+            yield {photo.hash: str(error)}
+    else:
         return
     scorer = load_scorer()
     with ThreadPoolExecutor(scorer.photos_in_flight, "score") as pool:
-        job = _ScoreJob(scorer, pool, waiting, folder, writer, settings)
+        job = _ScoreJob(scorer, pool, lambda: itertools.islice(photos(), unreadable, None), folder, writer, settings)
         try:
-            while job.waiting or job.running:
+            while job.photos_left or job.running:
                 yield job.tick()
         finally:
             scorer.close()
@@ -70,12 +75,12 @@ class _ScoreJob:
         self,
         scorer: Scorer,
         pool: ThreadPoolExecutor,
-        waiting: deque[Photo],
+        photos: Callable[[], Iterator[Photo]],
         folder: Path,
         writer: str,
         settings: Settings,
     ) -> None:
-        self.scorer, self.pool, self.waiting = scorer, pool, waiting
+        self.scorer, self.pool, self.waiting = scorer, pool, photos()
         self.folder, self.writer, self.settings = folder, writer, settings
         self.running: dict[Future[None], tuple[Photo, Evidence]] = {}
         self.ended: dict[str, Evidence] = {}  # Since the last checkpoint.
@@ -84,8 +89,9 @@ class _ScoreJob:
         # The first checkpoints come early, so that the maps start early.
         self.interval = min(2.0, settings.run.checkpoint_seconds)
         self.last_checkpoint = time.monotonic()
-        total = sum(self._queries(photo) for photo in waiting)
-        self.bar = progress_bar(f"Scoring {counted(len(waiting), 'photo')}", total, "query")
+        queries = [self._queries(photo) for photo in photos()]
+        self.photos_left = len(queries)
+        self.bar = progress_bar(f"Scoring {counted(len(queries), 'photo')}", sum(queries), "query")
 
     def tick(self) -> Outcomes:
         self._start_photos()
@@ -118,8 +124,9 @@ class _ScoreJob:
 
     def _start_photos(self) -> None:
         pixels = sum(photo.pixels for photo, _ in self.running.values())
-        while self.waiting and len(self.running) < self.scorer.photos_in_flight and pixels < _PIXELS_IN_FLIGHT:
-            photo = self.waiting.popleft()
+        while self.photos_left and len(self.running) < self.scorer.photos_in_flight and pixels < _PIXELS_IN_FLIGHT:
+            photo = next(self.waiting)
+            self.photos_left -= 1
             pixels += photo.pixels
             earlier = photo.earlier
             evidence = read_evidence(earlier) if earlier else Evidence.blank(photo.shape, self.settings.scorer)

@@ -1,14 +1,15 @@
 """The two stages side by side: each photo goes on to the maps once its evidence is committed."""
 
-import itertools
 import math
 import shutil
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .backlog import Backlog, Pending
 from .errors import BadInput, FumoError
 from .files import is_remote
 from .images import fit_short_side
@@ -17,9 +18,10 @@ from .progress import counted, human_bytes, log
 from .score_job import Photo, score
 from .scorers import load_scorer
 from .settings import Settings
-from .store.contents import Contents, Located, failure_key
-from .store.records import EvidenceRow, SampleRow
-from .store.writer import Writer
+from .store.contents import failure_key
+from .store.records import EvidenceIndex, EvidenceRow, Marker, SampleRow, read_record
+from .store.snapshot import Coverage, Located, locate_evidence
+from .store.writer import Registered, Writer
 
 if TYPE_CHECKING:
     from .map_job import MapJob
@@ -41,125 +43,161 @@ class PrecomputeResult:
 
 
 class Stages:
-    def __init__(self, writer: Writer, contents: Contents, settings: Settings, paths: dict[str, str]) -> None:
-        self.writer, self.contents, self.settings, self.paths = writer, contents, settings, paths
+    """The committed evidence is the queue between them, so scoring can run any distance ahead."""
+
+    def __init__(
+        self, writer: Writer, before: Coverage, settings: Settings, listed: Registered, paths: dict[str, str]
+    ) -> None:
+        self.writer, self.before, self.settings = writer, before, settings
         self.causes: dict[str, str] = {}  # By `failure_key`, or by the hash of a layer.
-        self.claimed_layers = set(contents.layers)
+        self.claimed_layers: set[str] = set()
         self.maps: MapJob | None = None
-        self.scored = 0
+        self.scored, self.samples = 0, len(listed.samples)
+        self.problems = {sample.id: sample.problem for sample in listed.samples if sample.problem}
+        self.others_behind = [sample for sample in listed.others if not before.is_complete(sample)]
+        by_photo = defaultdict(list)
+        for sample in listed.samples:
+            if not sample.problem and not before.is_complete(sample):
+                by_photo[sample.mixed].append(sample)
+        self.pending = sum(map(len, by_photo.values()))
+        self.backlog = Backlog(
+            Pending(samples, {key: paths[key] for one in samples for key in (one.mixed, one.prior, *one.layers) if key})
+            for samples in by_photo.values()
+        )
 
-    def run(self, samples: list[SampleRow], only: str | None) -> PrecomputeResult:
-        before = self.contents
-        pending = [sample for sample in samples if not sample.problem and not before.is_complete(sample)]
-        ready, unscored = self._plan(pending)
-        with ExitStack() as stack:
-            total = len(ready) + (0 if only == "maps" else sum(map(len, unscored.values())))
-            if only != "scores" and total:
-                self._check_space([*ready, *(() if only == "maps" else itertools.chain(*unscored.values()))])
-                self._start_maps(stack, total)
-            for sample in ready:
-                self._map(sample, before.evidence.get(sample.mixed))
-            if only != "maps":
-                self._score(unscored)
-            if self.maps:
-                self.causes |= self.maps.finish()
-        after = Contents(before.path, before.root) if pending else before
-        causes = {failure_key(sample): cause for sample in pending if (cause := self._cause(sample))}
+    def run(self, only: str | None) -> PrecomputeResult:
+        with closing(self.backlog):
+            with ExitStack() as stack:
+                if only != "scores":
+                    self._start_maps(stack, scored_only=only == "maps")
+                if only != "maps":
+                    self._score()
+                if self.maps:
+                    self.causes |= self.maps.finish()
+            return self._conclude(only)
+
+    def _conclude(self, only: str | None) -> PrecomputeResult:
+        after = self.writer.coverage() if self.pending else self.before
+        is_done = after.is_scored if only == "scores" else after.is_complete
+        causes, failures, mapped = {}, dict(self.problems), 0
+        for sample in (sample for photo in self.backlog for sample in photo.samples):
+            keys = (failure_key(sample), *sample.layers)
+            if cause := next((self.causes[key] for key in keys if key in self.causes), None):
+                causes[failure_key(sample)] = cause
+            if not is_done(sample):
+                failures[sample.id] = cause or _why_pending(sample, after)
+            mapped += after.is_complete(sample)
         self.writer.record_failures(causes)
-
-        ours = {sample.source for sample in samples}
-        others = [row for row in after.catalog.samples if row.source not in ours and not row.problem]
-        if samples and only != "scores" and (behind := sum(not after.is_complete(row) for row in others)):
+        behind = sum(not after.is_complete(sample) for sample in self.others_behind)
+        if self.samples and only != "scores" and behind:
             log.warning(
                 f"{counted(behind, 'sample')} from the store's other sources lack maps with these settings. "
                 "Run precompute on those sources too, or go back to the earlier settings."
             )
+        complete = self.samples - len(self.problems) - self.pending + mapped
+        return PrecomputeResult(after.path, self.samples, complete, self.scored, mapped, failures)
 
-        is_done = after.is_scored if only == "scores" else after.is_complete
-        failures = {
-            sample.id: sample.problem or causes.get(failure_key(sample), _why_pending(sample, after))
-            for sample in samples
-            if sample.problem or not is_done(sample)
-        }
-        complete, mapped = (sum(map(after.is_complete, rows)) for rows in (samples, pending))
-        return PrecomputeResult(after.path, len(samples), complete, self.scored, mapped, failures)
+    def _fits(self, photo: Pending) -> bool:
+        try:
+            fit_short_side(photo.samples[0].shape, self.settings.maps.size)
+        except BadInput as error:
+            self._fail(photo, str(error))
+            return False
+        return True
 
-    def _plan(self, pending: list[SampleRow]) -> tuple[list[SampleRow], dict[str, list[SampleRow]]]:
-        """The samples that lack only maps, and the others by the photo that they wait for."""
-        ready: list[SampleRow] = []
-        unscored: dict[str, list[SampleRow]] = defaultdict(list)
-        for sample in {failure_key(sample): sample for sample in pending}.values():
-            try:
-                fit_short_side(sample.shape, self.settings.maps.size)
-            except BadInput as error:
-                self.causes[failure_key(sample)] = str(error)
-                continue
-            (ready if self.contents.is_scored(sample) else unscored[sample.mixed]).append(sample)
-        return ready, unscored
+    def _fail(self, photo: Pending, cause: str) -> None:
+        self.causes |= dict.fromkeys(map(failure_key, photo.samples), cause)
 
-    def _check_space(self, samples: list[SampleRow]) -> None:
-        needed, layers = 0.0, set(self.claimed_layers)
+    def _start_maps(self, stack: ExitStack, scored_only: bool) -> None:
+        samples = (sample for photo in filter(self._fits, self.backlog) for sample in photo.distinct)
+        if not (total := self._check_space(filter(self.before.is_scored, samples) if scored_only else samples)):
+            return
+        from .map_job import MapJob, dask_client  # Slow to import, and a finished store needs none of it.
+
+        client = stack.enter_context(dask_client(self.settings.run, total))
+        self.maps = MapJob(client, self.before.maps_folder, self.writer.name, self.before.root, total)
+        stack.callback(self.maps.close)
+        if self.before.is_imported:
+            self.maps.add(work for photo in self.backlog for work in self._map_work(photo, None))
+        for part in self.before.evidence_parts:
+            self.maps.add(self._map_work_of(part))
+        self.maps.advance()
+
+    def _check_space(self, samples: Iterable[SampleRow]) -> int:
+        """Refuse if the disk cannot hold these samples. Gives their number."""
+        count, needed, layers = 0, 0.0, set[str]()
         for sample in samples:
             height, width = fit_short_side(sample.shape, self.settings.maps.size)
-            images = 1 + len(set(sample.layers) - layers)
-            layers.update(sample.layers)
-            needed += height * width * (_PRIOR_BYTES + images * _IMAGE_BYTES)
+            needed += height * width * (_PRIOR_BYTES + (1 + len(self._claim_layers(sample, layers))) * _IMAGE_BYTES)
+            count += 1
         free = math.inf if is_remote(self.writer.path) else shutil.disk_usage(self.writer.path).free
-        message = f"The maps and images of {counted(len(samples), 'sample')} will take about {human_bytes(needed)}"
+        message = f"The maps and images of {counted(count, 'sample')} will take about {human_bytes(needed)}"
         if needed > free:
             raise FumoError(
                 f"{message}, and {self.writer.path} has {human_bytes(free)} free. Make room, use a smaller --size, "
                 "or start with --only scores."
             )
-        log.info(f"{message}.")
+        if count:
+            log.info(f"{message}.")
+        return count
 
-    def _start_maps(self, stack: ExitStack, total: int) -> None:
-        from .map_job import MapJob, dask_client  # Slow to import, and a finished store needs none of it.
+    def _unscored(self) -> Iterator[Photo]:
+        for photo in self.backlog:
+            if not self.before.is_scored(first := photo.samples[0]) and self._fits(photo):
+                earlier = self.before.partly_scored.get(first.mixed)
+                yield Photo(first.mixed, photo.paths[first.mixed], first.shape, earlier)
 
-        client = stack.enter_context(dask_client(self.settings.run, total))
-        self.maps = MapJob(client, self.contents.maps_folder, self.writer.name, self.contents.root, total)
-        stack.callback(self.maps.close)
-
-    def _score(self, unscored: dict[str, list[SampleRow]]) -> None:
-        photos = [
-            Photo(mixed, self.paths[mixed], samples[0].shape, self.contents.evidence.get(mixed))
-            for mixed, samples in unscored.items()
-        ]
-        if self.maps:
-            self.maps.advance()
-        folder, identity, settings = self.contents.evidence_folder, self.contents.root.scorer, self.settings
+    def _score(self) -> None:
+        folder, identity, settings = self.before.evidence_folder, self.before.root.scorer, self.settings
         ticks = score(
-            photos, lambda: load_scorer(identity, settings, self.writer.path), folder, self.writer.name, settings
+            self._unscored,
+            lambda: load_scorer(identity, settings, self.writer.path),
+            folder,
+            self.writer.name,
+            settings,
         )
         with closing(ticks):
             for outcomes in ticks:
+                parts = set()
                 for mixed, outcome in outcomes.items():
-                    self.scored += not isinstance(outcome, str)
-                    for sample in unscored.pop(mixed):
-                        if isinstance(outcome, str):
-                            self.causes[failure_key(sample)] = outcome
-                        self._map(sample, outcome)
+                    if not isinstance(outcome, str):
+                        self.scored += 1
+                        parts.add(outcome.part.rpartition("/")[2])
+                    elif photo := self.backlog.take(mixed):
+                        self._fail(photo, outcome)
+                        self._skip(len(photo.distinct))
                 if self.maps:
+                    for name in parts:
+                        self.maps.add(self._map_work_of(folder / name))
                     self.maps.advance()
 
-    def _map(self, sample: SampleRow, evidence: Located[EvidenceRow] | str | None) -> None:
-        if not self.maps:
-            return
-        new_layers = [layer for layer in dict.fromkeys(sample.layers) if layer not in self.claimed_layers]
-        if isinstance(evidence, str) or (sample.key in self.contents.maps and not new_layers):
-            self.maps.skip()
-            return
-        self.claimed_layers.update(new_layers)
-        paths = {key: self.paths[key] for key in (sample.mixed, sample.prior, *sample.layers) if key}
-        size = fit_short_side(sample.shape, self.settings.maps.size)
-        self.maps.add(MapWork(sample, size, paths, evidence, new_layers))
+    def _map_work_of(self, evidence_part: Path) -> Iterator[MapWork]:
+        marker = read_record(evidence_part, Marker[EvidenceIndex])
+        for evidence in locate_evidence(evidence_part, marker.index) if marker else []:
+            if not evidence.row.queries_left and (photo := self.backlog.take(evidence.row.mixed)):
+                yield from self._map_work(photo, evidence)
 
-    def _cause(self, sample: SampleRow) -> str | None:
-        keys = (failure_key(sample), *sample.layers)
-        return next((self.causes[key] for key in keys if key in self.causes), None)
+    def _map_work(self, photo: Pending, evidence: Located[EvidenceRow] | None) -> Iterator[MapWork]:
+        for sample in photo.distinct if self._fits(photo) else []:
+            new_layers = self._claim_layers(sample, self.claimed_layers)
+            if new_layers or sample.key not in self.before.maps:
+                size = fit_short_side(sample.shape, self.settings.maps.size)
+                yield MapWork(sample, size, photo.paths, evidence, new_layers)
+            else:
+                self._skip(1)
+
+    def _claim_layers(self, sample: SampleRow, claimed: set[str]) -> list[str]:
+        """Those that this sample is the first to need."""
+        new = [one for one in dict.fromkeys(sample.layers) if one not in claimed and one not in self.before.layers]
+        claimed.update(new)
+        return new
+
+    def _skip(self, samples: int) -> None:
+        if self.maps:
+            self.maps.skip(samples)
 
 
-def _why_pending(sample: SampleRow, contents: Contents) -> str:
-    if contents.is_scored(sample):
+def _why_pending(sample: SampleRow, coverage: Coverage) -> str:
+    if coverage.is_scored(sample):
         return "its maps were not made; run again"
     return "it has not been scored yet; run without --only maps"

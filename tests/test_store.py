@@ -8,6 +8,7 @@ from helpers import assert_same_sample, photo, save, write_lines, write_pairs, w
 
 from fumo_priors import FumoError, open_store
 from fumo_priors.store.contents import Contents
+from fumo_priors.store.records import MapIndex, Marker, read_record
 
 
 def test_samples_have_the_documented_arrays_and_need_no_source(tmp_path, store, precompute):
@@ -41,7 +42,7 @@ def test_a_shared_target_is_kept_once_even_if_its_first_frame_fails(tmp_path, st
     (tmp_path / "1.png").write_bytes((tmp_path / "1.png").read_bytes()[:3000])
     rows = [{"mixed": f"{frame}.png", "target": "0.png"} for frame in range(1, 9)]
     assert precompute(write_lines(tmp_path / "m.jsonl", rows), store).complete == 7
-    assert sum(len(marker.index.layers) for marker in Contents(store).map_parts.values()) == 1
+    assert sum(len(read_record(part, Marker[MapIndex]).index.layers) for part in Contents(store).map_parts) == 1
 
 
 def test_copies_of_a_photo_are_scored_once(tmp_path, store, precompute):

@@ -15,9 +15,10 @@ from ..errors import DamagedStore, FumoError
 from ..evidence import Evidence
 from ..files import flush_to_disk, is_remote
 from ..patches import Shape, grid_shape
-from .contents import REPAIR, Located
+from .contents import REPAIR
 from .location import files_below
 from .records import EvidenceIndex, EvidenceRow, LayerRow, MapRow, Marker, write_record
+from .snapshot import Located, locate_evidence
 
 
 def checksum(array: np.ndarray) -> int:
@@ -57,8 +58,8 @@ def write_evidence(parent: Path, writer: str, evidence: dict[str, Evidence]) -> 
         rows.append(EvidenceRow(mixed, photo.shape, photo.patch, start, photo.queries_left, photo.box_query))
         start += photo.unscored.size
     logits = np.concatenate([photo.logits.reshape(-1, photo.logits.shape[-1]) for photo in evidence.values()])
-    part = write_part(parent, writer, {"logits": logits[None]}, EvidenceIndex(checksum(logits), rows))
-    return [Located(str(part), checksum(logits), row) for row in rows]
+    index = EvidenceIndex(checksum(logits), rows)
+    return locate_evidence(write_part(parent, writer, {"logits": logits[None]}, index), index)
 
 
 def read_evidence(located: Located[EvidenceRow]) -> Evidence:

@@ -48,9 +48,10 @@ def merge(old: Catalog, listed: dict[str, list[SampleRow]]) -> tuple[Catalog, li
 
     catalog = Catalog([SourceRow(origin, prefixes.get(origin, "")) for origin in samples])
     for number, source in enumerate(catalog.sources):
-        catalog.samples += [
-            replace(row, id=source.prefix + name, source=number) for name, row in samples[source.origin].items()
-        ]
+        for name, row in samples[source.origin].items():
+            final_id = source.prefix + name
+            stays = (row.id, row.source) == (final_id, number)
+            catalog.samples.append(row if stays else replace(row, id=final_id, source=number))
     return catalog, [row for row in catalog.samples if catalog.sources[row.source].origin in listed], dropped
 
 

@@ -126,18 +126,16 @@ class Marker(Struct, Generic[Record]):
 
 class _Attributes(Struct):
     fumo_format: int = 0
-    fumo: msgspec.Raw = msgspec.Raw(b"null")
+    fumo: msgspec.Raw = msgspec.Raw(b"null")  # Decoded only once the format is known.
 
 
 class _Group(Struct):
-    zarr_format: int = 3
-    node_type: str = "group"
     attributes: _Attributes = msgspec.field(default_factory=_Attributes)
 
 
 def write_record(folder: Path, record: object = None) -> None:
     """Make `folder` a Zarr group with `record` among its attributes, in one step."""
-    group = _Group(attributes=_Attributes(FORMAT, msgspec.Raw(msgspec.json.encode(record))))
+    group = {"zarr_format": 3, "node_type": "group", "attributes": {"fumo_format": FORMAT, "fumo": record}}
     write_whole(folder / RECORD_FILE, msgspec.json.encode(group), durable=True)
 
 

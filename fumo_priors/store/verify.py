@@ -7,28 +7,30 @@ from pathlib import Path
 from ..errors import DamagedStore
 from ..progress import progress_bar
 from .arrays import read_layer, read_logits, read_map
-from .contents import REPAIR, Contents, Located
+from .contents import REPAIR
+from .records import EvidenceIndex, MapIndex, Marker, read_record
+from .snapshot import Located, Snapshot
 
 
-def find_damage(contents: Contents, parts: Collection[Path] | None = None) -> dict[Path, str]:
+def find_damage(snapshot: Snapshot, parts: Collection[Path] | None = None) -> dict[Path, str]:
     """Check every checksum in `parts`, by default all of them. Gives the damaged ones, with the reasons."""
 
     def check(part: Path) -> str | None:
         try:
-            if part in contents.evidence_parts:
-                read_logits(str(part), contents.evidence_parts[part].index.checksum)
-                return None
-            index = contents.map_parts[part].index
-            for place, row in enumerate(index.rows):
-                for name in row.checksums:
-                    read_map(Located(str(part), place, row), name)
-            for place, layer in enumerate(index.layers):
-                read_layer(Located(str(part), place, layer))
+            if part.parent == snapshot.evidence_folder:
+                if evidence := read_record(part, Marker[EvidenceIndex]):
+                    read_logits(str(part), evidence.index.checksum)
+            elif maps := read_record(part, Marker[MapIndex]):
+                for place, row in enumerate(maps.index.rows):
+                    for name in row.checksums:
+                        read_map(Located(str(part), place, row), name)
+                for place, layer in enumerate(maps.index.layers):
+                    read_layer(Located(str(part), place, layer))
         except DamagedStore as error:
             return str(error).removesuffix(REPAIR).strip()
         return None
 
-    parts = [*contents.evidence_parts, *contents.map_parts] if parts is None else parts
+    parts = [*snapshot.evidence_parts, *snapshot.map_parts] if parts is None else parts
     with ThreadPoolExecutor(4) as pool:
         reasons = list(progress_bar("Verifying", len(parts), "part", pool.map(check, parts)))
     return {part: reason for part, reason in zip(parts, reasons, strict=True) if reason}

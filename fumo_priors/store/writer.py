@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import Timeout
 
@@ -11,9 +12,10 @@ from ..files import is_remote, is_vacant, lock_of, write_whole
 from ..progress import counted, first_few, log
 from ..settings import MapSettings, ScorerIdentity, fingerprint
 from .catalog import merge
-from .contents import Contents, is_committed, read_files
+from .contents import read_files
 from .location import remove_folder, subfolders
 from .records import RECORD_FILE, Catalog, FileRow, Root, SampleRow, read_record, write_record
+from .snapshot import Coverage, is_committed
 from .verify import find_damage
 
 
@@ -31,6 +33,11 @@ def has_results(path: Path) -> bool:
     return any(is_committed(part) for folder in folders for part in subfolders(folder))
 
 
+class Registered(NamedTuple):
+    samples: list[SampleRow]  # This job's, with their final ids.
+    others: list[SampleRow]  # The usable samples of the store's other sources.
+
+
 class Writer:
     """One job's hold on a store. Jobs with different names can write at the same time."""
 
@@ -40,8 +47,10 @@ class Writer:
         self._earlier_root: Root | None = None
         self.root = Root(scorer, maps, scorer.fingerprint, fingerprint(scorer.fingerprint, maps))
 
-    def register(self, listed: dict[str, list[SampleRow]], files: dict[str, FileRow]) -> list[SampleRow]:
-        """Record the settings and the sources' samples. Gives those samples with their final ids."""
+    def register(
+        self, listed: dict[str, list[SampleRow]], files: dict[str, FileRow], files_are_known: bool
+    ) -> Registered:
+        """Record the settings and the sources' samples."""
         with lock_of(self.path, "records"):
             self._earlier_root = read_record(self.path, Root)
             if self._earlier_root != self.root:
@@ -55,17 +64,15 @@ class Writer:
             catalog, samples, dropped = merge(old, listed)
             if catalog != old:
                 write_record(self.path / "catalog", catalog)
-            known = read_files(self.path)
-            in_use = {h for row in catalog.samples for h in (row.mixed, row.target, row.reflection, row.prior)}
-            current = {path: file for path, file in (known | files).items() if file.hash in in_use}
-            if current != known:
-                write_record(self.path / "files", current)
+            if catalog != old or not files_are_known:
+                self._record_files(files, catalog)
         if dropped:
             log.warning(
                 f"{counted(dropped, 'sample')} no longer in the source left the store's list. "
                 "Their priors stay cached, in case they come back."
             )
-        return samples
+        ours = {sample.source for sample in samples}
+        return Registered(samples, [row for row in catalog.samples if row.source not in ours and not row.problem])
 
     def withdraw_unused_settings(self) -> None:
         """After a refusal, go back to the maps that the store had, unless some have been made with the new settings."""
@@ -74,22 +81,26 @@ class Writer:
         if same_scorer and not any(map(is_committed, subfolders(self.path / "maps" / self.root.maps_fingerprint))):
             write_record(self.path, earlier)
 
-    def repaired_contents(self, verify: bool) -> Contents:
-        """The contents once unfinished and damaged parts are gone, so that their work is pending again."""
-        contents = Contents(self.path, self.root)
-        for part in subfolders(contents.evidence_folder) + subfolders(contents.maps_folder):
-            if part not in contents.evidence_parts and part not in contents.map_parts and not is_committed(part):
+    def coverage(self) -> Coverage:
+        return Coverage(self.path, self.root)
+
+    def repair(self, verify: bool) -> Coverage:
+        """Remove unfinished and damaged parts, so that their work is pending again."""
+        found = self.coverage()
+        sound = {*found.evidence_parts, *found.map_parts}
+        for part in subfolders(found.evidence_folder) + subfolders(found.maps_folder):
+            if part not in sound and not is_committed(part):
                 self._remove_if_abandoned(part)
-        damage = contents.damage | find_damage(contents, None if verify else contents.touched)
-        for marker in (part / RECORD_FILE for part in contents.touched if part not in damage):
+        damage = found.damage | find_damage(found, None if verify else found.touched)
+        for marker in (part / RECORD_FILE for part in found.touched if part not in damage):
             write_whole(marker, marker.read_bytes(), durable=True)  # A copied store is then read back only once.
         if not damage:
-            return contents
+            return found
         log.warning(f"Redoing {counted(len(damage), 'damaged part')}:\n{first_few(list(damage.values()))}")
         for part in damage:
             (part / RECORD_FILE).unlink(missing_ok=True)
             remove_folder(part)
-        return Contents(self.path, self.root)
+        return self.coverage()
 
     def record_failures(self, causes: dict[str, str]) -> None:
         """Replace this job's causes, which go by `failure_key`."""
@@ -97,6 +108,14 @@ class Writer:
         if causes != (read_record(folder, dict[str, str]) or {}):
             write_record(folder.parent)
             write_record(folder, causes)
+
+    def _record_files(self, files: dict[str, FileRow], catalog: Catalog) -> None:
+        """`files`, and those recorded earlier that the catalog still needs."""
+        others = {path: file for path, file in read_files(self.path).items() if path not in files}
+        if others:
+            in_use = {key for row in catalog.samples for key in (row.mixed, row.prior, *row.layers)}
+            files = {path: file for path, file in others.items() if file.hash in in_use} | files
+        write_record(self.path / "files", files)
 
     def _remove_if_abandoned(self, part: Path) -> None:
         began, *_, writer = part.name.split("_")
