@@ -1,5 +1,7 @@
 """Precomputing and inspecting 5,000 and 50,000 small pairs: python -m benchmarks.scale"""
 
+import shutil
+
 import cv2
 import numpy as np
 
@@ -9,6 +11,7 @@ from tests.helpers import photo
 
 from .harness import command, scratch, seconds
 
+COUNTS = (5_000, 50_000)
 OPTIONS = ("--model", "brightness", "--size", 64)
 
 
@@ -25,7 +28,7 @@ def write_pairs(folder, count):
 
 
 def main(folder):
-    for count in (5_000, 50_000):
+    for count in COUNTS:
         pairs, store = write_pairs(folder / str(count), count), folder / f"{count}.zarr"
         elapsed, memory, _ = command("precompute", pairs, "-o", store, *OPTIONS)
         print(f"{count:,} pairs: {1000 * elapsed / count:.2f} ms each, main process {memory / 1e6:.0f} MB", flush=True)
@@ -37,6 +40,17 @@ def main(folder):
     print(f"fumo inspect --html: {elapsed:.1f} s, {(folder / 'report.html').stat().st_size / 1e6:.1f} MB")
 
 
+def compare_workers(folder):
+    pairs, scored = folder / str(COUNTS[-1]), folder / "scored.zarr"
+    command("precompute", pairs, "-o", scored, *OPTIONS, "--only", "scores")
+    one, two = (
+        command("precompute", pairs, "-o", shutil.copytree(scored, folder / f"{n}.zarr"), "--workers", n)[0]
+        for n in (1, 2)
+    )
+    print(f"Maps alone: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}×")
+
+
 if __name__ == "__main__":
     with scratch() as folder:
         main(folder)
+        compare_workers(folder)

@@ -5,8 +5,8 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,14 @@ def is_remote(path: object) -> bool:
     return not isinstance(path, str | Path)
 
 
-def write_whole(path: Path, data: bytes, durable: bool = False) -> None:
+def write_whole(path: Path, data: bytes | Iterable[bytes], durable: bool = False) -> None:
     """Create or replace `path` in one step. `durable` also makes it outlast a power cut."""
-    with nullcontext(path) if is_remote(path) else replacing(path, durable) as partial:
-        partial.write_bytes(data)
+    pieces = [data] if isinstance(data, bytes) else data
+    if is_remote(path):
+        path.write_bytes(b"".join(pieces))
+        return
+    with replacing(path, durable) as partial, partial.open("wb") as file:
+        file.writelines(pieces)
 
 
 @contextmanager

@@ -124,6 +124,8 @@ def _run(task: _Opaque) -> dict[str, str]:
 def dask_client(settings: RunSettings, samples: int) -> Iterator[Client]:
     """A client of `settings.scheduler`, or of a new cluster that listens on this machine only."""
     with ExitStack() as stack:
+        # Dask would keep its last thousand messages, and with them as many batches.
+        stack.enter_context(dask.config.set({"distributed.admin.low-level-log-length": 10}))
         if settings.scheduler:
             try:
                 client = stack.enter_context(Client(settings.scheduler, timeout=10, set_as_default=False))

@@ -113,11 +113,12 @@ def fill_store(
 
 
 def _plan(writer: Writer, listings: list[Listing], settings: Settings, share: tuple[int, int], verify: bool) -> Stages:
-    """The only time when every sample is in memory. Empties `listings`."""
+    """The only time when every sample is in memory. Empties each listing."""
     known = read_files(writer.path)
     listed, files = scan(listings, known, with_priors=writer.root.scorer.family == IMPORTED)
     files_are_known = files.items() <= known.items()
-    listings.clear()
+    for listing in listings:
+        listing.entries.clear()
     del known
     samples, others = writer.register(listed, files, files_are_known)
     index, shards = share

@@ -12,7 +12,7 @@ from .patches import Shape
 from .progress import progress_bar
 from .store.records import FileRow, SampleRow
 
-_FILES_PER_TASK = 32
+_MOST_TASKS = 500
 
 
 def scan(
@@ -20,6 +20,25 @@ def scan(
 ) -> tuple[dict[str, list[SampleRow]], dict[str, FileRow]]:
     """Each source's samples by its origin, and the readable files by their paths."""
     roles = ("mixed", "target", "reflection", "prior")[: 4 if with_priors else 3]
+    files, problems = _read_files(listings, roles, known)
+
+    def row(entry: Entry) -> SampleRow:
+        named = {role: path for role in roles if (path := getattr(entry, role))}
+        problem = entry.problem or next((problems[p] for p in named.values() if p in problems), None)
+        if with_priors and not entry.prior:
+            problem = problem or "its line has no `prior` to import"
+        if problem := problem or _unequal_sizes({role: files[path] for role, path in named.items()}):
+            return SampleRow(entry.id, 0, problem=problem)
+        hashes = {role: files[path].hash for role, path in named.items()}
+        return SampleRow(entry.id, 0, files[entry.mixed].shape, group=entry.group or "", **hashes)
+
+    return {listing.origin: [row(entry) for entry in listing.entries] for listing in listings}, files
+
+
+def _read_files(
+    listings: list[Listing], roles: tuple[str, ...], known: dict[str, FileRow]
+) -> tuple[dict[str, FileRow], dict[str, str]]:
+    """The readable files, and the others' problems, by their paths."""
     entries = [entry for listing in listings for entry in listing.entries if not entry.problem]
     paths = {path: role for role in roles for entry in entries if (path := getattr(entry, role))}
     files = {path: known[path] for path in paths if path in known and known[path].stamp == _stamp(path)}
@@ -35,22 +54,12 @@ def scan(
         return len(batch)
 
     changed = [path for path in paths if path not in files]
-    batches = (changed[start : start + _FILES_PER_TASK] for start in range(0, len(changed), _FILES_PER_TASK))
+    each = 1 + len(changed) // _MOST_TASKS
+    batches = (changed[start : start + each] for start in range(0, len(changed), each))
     with ThreadPoolExecutor(8) as pool, progress_bar("Listing", len(changed), "file") as bar:
         for count in pool.map(read, batches):
             bar.update(count)
-
-    def row(entry: Entry) -> SampleRow:
-        named = {role: path for role in roles if (path := getattr(entry, role))}
-        problem = entry.problem or next((problems[p] for p in named.values() if p in problems), None)
-        if with_priors and not entry.prior:
-            problem = problem or "its line has no `prior` to import"
-        if problem := problem or _unequal_sizes({role: files[path] for role, path in named.items()}):
-            return SampleRow(entry.id, 0, problem=problem)
-        hashes = {role: files[path].hash for role, path in named.items()}
-        return SampleRow(entry.id, 0, files[entry.mixed].shape, group=entry.group or "", **hashes)
-
-    return {listing.origin: [row(entry) for entry in listing.entries] for listing in listings}, files
+    return files, problems
 
 
 def _stamp(path: str) -> str | None:

@@ -1,3 +1,4 @@
+import gc
 import pickle
 import shutil
 
@@ -6,9 +7,10 @@ import pytest
 import zarr
 from helpers import assert_same_sample, photo, save, write_lines, write_pairs, write_photos
 
-from fumo_priors import FumoError, open_store
+from fumo_priors import FumoError, map_job, open_store
+from fumo_priors.map_task import MapWork
 from fumo_priors.store.contents import Contents
-from fumo_priors.store.records import MapIndex, Marker, read_record
+from fumo_priors.store.records import MapIndex, Marker, read_record, write_record
 
 
 def test_samples_have_the_documented_arrays_and_need_no_source(tmp_path, store, precompute):
@@ -43,6 +45,28 @@ def test_a_shared_target_is_kept_once_even_if_its_first_frame_fails(tmp_path, st
     rows = [{"mixed": f"{frame}.png", "target": "0.png"} for frame in range(1, 9)]
     assert precompute(write_lines(tmp_path / "m.jsonl", rows), store).complete == 7
     assert sum(len(read_record(part, Marker[MapIndex]).index.layers) for part in Contents(store).map_parts) == 1
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000, 2001])
+def test_a_record_of_any_length_is_a_zarr_group(tmp_path, count):
+    record = {f'"{{{number}': "é" for number in range(count)}
+    write_record(tmp_path, record)
+    assert read_record(tmp_path, dict[str, str]) == zarr.open_group(tmp_path, mode="r").attrs["fumo"] == record
+
+
+def test_the_map_stage_lets_go_of_finished_batches(tmp_path, store, precompute, monkeypatch):
+    monkeypatch.setattr(map_job, "PART_SAMPLES", 1)
+    collect, held = map_job.MapJob._collect, []
+
+    def count_and_collect(*arguments):
+        held.append(sum(type(one) is MapWork for one in gc.get_objects()))
+        collect(*arguments)
+
+    monkeypatch.setattr(map_job.MapJob, "_collect", count_and_collect)
+    gc.collect()
+    photos = write_photos(tmp_path / "photos", 60, height=20, width=30)
+    assert precompute(photos, store, size=16, scheduler=None, workers=1).complete == 60
+    assert max(held) < 30
 
 
 def test_copies_of_a_photo_are_scored_once(tmp_path, store, precompute):

@@ -4,12 +4,10 @@ import functools
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
-import zarr
-from zarr.codecs import ZstdCodec
 
 from ..errors import DamagedStore, FumoError
 from ..evidence import Evidence
@@ -20,6 +18,9 @@ from .location import files_below
 from .records import EvidenceIndex, EvidenceRow, LayerRow, MapRow, Marker, write_record
 from .snapshot import Located, locate_evidence
 
+if TYPE_CHECKING:
+    import zarr  # Slow to import, and listing, a finished job and `open_store` need none of it.
+
 
 def checksum(array: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).data) >> 11  # Exact in any JSON reader.
@@ -27,6 +28,9 @@ def checksum(array: np.ndarray) -> int:
 
 def write_part(parent: Path, writer: str, arrays: dict[str, np.ndarray], index: object) -> Path:
     """Commit a new part. Each array is one shard with one chunk for each index of its first axis."""
+    import zarr
+    from zarr.codecs import ZstdCodec
+
     part = parent / f"{time.time_ns():x}_{uuid.uuid4().hex[:6]}_{writer}"
     for name, data in arrays.items():
         if not len(data):
@@ -92,7 +96,9 @@ def _read_image(located: Located[Any], name: str, shape: Shape, expected: int) -
 
 
 @functools.lru_cache(maxsize=1024)
-def _open(part: str, name: str) -> zarr.Array:
+def _open(part: str, name: str) -> "zarr.Array":
+    import zarr
+
     return zarr.open_array(f"{part}/{name}", mode="r", zarr_format=3)
 
 

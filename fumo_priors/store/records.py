@@ -1,5 +1,7 @@
 """Everything that a store keeps as JSON. Changing the meaning or order of a field needs a new FORMAT."""
 
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -135,8 +137,21 @@ class _Group(Struct):
 
 def write_record(folder: Path, record: object = None) -> None:
     """Make `folder` a Zarr group with `record` among its attributes, in one step."""
-    group = {"zarr_format": 3, "node_type": "group", "attributes": {"fumo_format": FORMAT, "fumo": record}}
-    write_whole(folder / RECORD_FILE, msgspec.json.encode(group), durable=True)
+    start = b'{"zarr_format":3,"node_type":"group","attributes":{"fumo_format":%d,"fumo":' % FORMAT
+    write_whole(folder / RECORD_FILE, itertools.chain([start], _in_pieces(record), [b"}}"]), durable=True)
+
+
+def _in_pieces(record: object) -> Iterator[bytes]:
+    """Its JSON. The list of files is a job's largest record, and is written when memory is fullest."""
+    if not isinstance(record, dict):
+        yield msgspec.json.encode(record)
+        return
+    yield b"{"
+    items, separator = iter(record.items()), b""
+    while some := dict(itertools.islice(items, 1000)):
+        yield separator + msgspec.json.encode(some)[1:-1]
+        separator = b","
+    yield b"}"
 
 
 def read_record(folder: Path, kind: type[Record]) -> Record | None:
