@@ -13,7 +13,7 @@ from fumo_train import evaluate, remove, synthesize, train
 # (source photos, recipe, pairs, seed). The light scorer's head has seen none of these blends.
 PAIRS = {
     "train-varied": ("train", "varied", 2400, 11),
-    "train-paper": ("train", "paper", 1600, 12),
+    "train-paper": ("train", "paper", 5600, 12),
     "held-varied": ("holdout", "varied", 100, 13),
     "held-paper": ("holdout", "paper", 100, 14),
 }
@@ -31,10 +31,10 @@ def prepare(work, real):
         synthesize(work / "photos" / photos, work / "pairs" / name, count, seed=seed, recipe=recipe, size=320)
     tests = {name: work / "pairs" / name for name in PAIRS if name.startswith("held")} | {"real": real}
     precompute(
-        [work / "pairs" / name for name in PAIRS if name not in tests], work / "small.zarr", model="light", size=64
+        [work / "pairs" / name for name in PAIRS if name not in tests], work / "small.zarr", model="light", size=128
     )
     for name, source in tests.items():
-        precompute(source, work / f"{name}.zarr", model="light", size=64)
+        precompute(source, work / f"{name}.zarr", model="light", size=128)
     return tests
 
 
@@ -42,9 +42,10 @@ def main(work, real, names):
     tests = prepare(work, real)
     for name in names or RUNS:
         kind, first, config = RUNS[name]
-        began, run = time.perf_counter(), work / "runs" / name
+        began, run = (time.perf_counter(), time.process_time()), work / "runs" / name
         train(kind, work / "small.zarr", run, preset="small", config=config, coarse=first and work / "runs" / first)
-        print(f"{name}: trained in {(time.perf_counter() - began) / 60:.1f} minutes")
+        minutes, core_minutes = (time.perf_counter() - began[0]) / 60, (time.process_time() - began[1]) / 60
+        print(f"{name}: trained in {minutes:.1f} minutes, {core_minutes:.1f} core-minutes")
         for test, source in tests.items():
             remove(source, run, work / "outputs" / name / test, priors=work / f"{test}.zarr")
             scores = evaluate(work / "outputs" / name / test, source)

@@ -22,6 +22,11 @@ def l1(first: Tensor, second: Tensor) -> Tensor:
     return _mean((first - second).abs())
 
 
+def decibels(first: Tensor, second: Tensor) -> Tensor:
+    """The squared error in dB above a PSNR of 50. Unlike L1, it minds harm to a nearly clean photo."""
+    return 10 * (1 + 1e5 * _mean((first - second).square())).log10()
+
+
 def sobel(first: Tensor, second: Tensor) -> Tensor:
     """L1 of the difference in the x gradients, plus the same in y. By slices, which autocast leaves in float32."""
     difference = F.pad(first - second, (1, 1, 1, 1), mode="replicate")

@@ -197,7 +197,7 @@ class _Job:
             from .models.ragnet import new_ragnet
             from .objectives.ragnet import RagnetObjective
 
-            objective = RagnetObjective(model or new_ragnet(settings.ragnet), *data)
+            objective = RagnetObjective(model or new_ragnet(settings.ragnet, self.crops.crop), *data)
         multiple = objective.model.multiple
         if self.crops.crop % multiple or self.crops.crop < 2 * multiple:
             raise FumoError(f"This model needs a crop that is a multiple of {multiple}, and at least {2 * multiple}.")

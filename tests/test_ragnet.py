@@ -2,15 +2,17 @@ import math
 
 import pytest
 import torch
+from helpers import photo, write_pairs
 from random_diffusion import save_random_vgg
 from safetensors.torch import load_file
 from torchvision.models import vgg
 
 from fumo_priors import FumoError, open_store
 from fumo_priors.settings import combine
-from fumo_train import loop
+from fumo_train import Remover, loop, train
 from fumo_train.data import Crops, collate
-from fumo_train.losses import Perceptual, exclusion, mask_loss
+from fumo_train.losses import Perceptual, decibels, exclusion, mask_loss
+from fumo_train.models.cells import summarise
 from fumo_train.models.ragnet import PartialConv, new_ragnet
 from fumo_train.objectives.ragnet import RagnetObjective
 from fumo_train.settings import PRESETS, TrainSettings
@@ -22,7 +24,7 @@ def objective_on(store, *layers):
     examples = sorted(map(crops, range(8)), key=lambda example: example["has_reflection"])
     batch = collate([examples[0], examples[-1]])
     assert batch["has_reflection"].tolist() == [0, 1]
-    return RagnetObjective(new_ragnet(settings.ragnet), crops, None, settings), batch
+    return RagnetObjective(new_ragnet(settings.ragnet, crops.crop), crops, None, settings), batch
 
 
 def test_partial_convolution():
@@ -97,6 +99,36 @@ def test_each_player_learns_from_its_own_loss_only(pairs_store):
         objective(batch, 1)[name].sum().backward()
         assert all(one.grad is None for one in other.parameters())
         assert any(one.grad is not None and one.grad.any() for one in learner.parameters())
+
+
+@pytest.mark.parametrize(("crop", "cell"), [(32, 1), (48, 1), (64, 2), (96, 2), (128, 4), (144, 1), (256, 4)])
+def test_cells_shrink_to_fit_the_crop(crop, cell):
+    assert new_ragnet(combine(TrainSettings, PRESETS["ragnet", "small"]).ragnet, crop).config.cell == cell
+
+
+def test_a_cell_summary_tells_a_veil_and_blur_apart():
+    sharp = (torch.arange(8) % 2).expand(1, 3, 8, 8) / 2
+    plain, veiled, blurred = (summarise(image, 4)[0, :, 0, 0] for image in (sharp, sharp + 0.25, 0 * sharp + 0.25))
+    torch.testing.assert_close(plain[:9], torch.tensor([-1.0, 0, -2]).repeat_interleave(3))
+    torch.testing.assert_close(veiled - plain, torch.tensor([1.0] * 9 + [0] * 2))
+    assert torch.equal(blurred[:3], plain[:3]) and blurred[9] < plain[9] - 5
+
+
+def test_a_run_on_cells_learns_and_removes_at_any_size(tmp_path, precompute):
+    store = precompute(write_pairs(tmp_path / "pairs", 8), tmp_path / "pairs.zarr", size=64).store
+    config = {"train": {"batch": 4, "precision": "float32"}}
+    figures = train(
+        "ragnet", store, tmp_path / "run", preset="small", steps=60, validate=store, config=config
+    ).validation
+    assert figures["psnr"] > figures["input_psnr"] + 1
+    remover = Remover(tmp_path / "run")
+    outputs = remover.restore(remover.prepare(photo(0, 64, 91), None))
+    assert remover.model.config.cell == 2 and {one.shape[:2] for one in outputs.values()} == {(64, 91)}
+
+
+def test_the_decibel_loss_follows_psnr_and_ends_at_zero():
+    errors = torch.tensor([0.0, 0.1, 0.2]).view(3, 1, 1, 1).expand(3, 3, 4, 4)
+    assert decibels(errors, 0 * errors).tolist() == pytest.approx([0, 30, 36.02], abs=0.01)
 
 
 def test_the_discriminator_steps_half_as_often(runs):

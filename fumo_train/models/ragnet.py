@@ -8,12 +8,15 @@ from torch.utils.checkpoint import checkpoint
 
 from ..settings import RagnetSettings
 from . import Images, RemovalModel
+from .cells import SUMMARY_CHANNELS, spread, summarise
 
 
 class RagnetConfig(Struct):
     widths: tuple[int, ...]
     depths: tuple[int, ...]
     from_input: bool
+    normalised: bool = True
+    cell: int = 1
 
 
 def sample_norm(width: int) -> nn.Module:
@@ -24,10 +27,10 @@ def sample_norm(width: int) -> nn.Module:
 class Encoder(nn.Module):
     """VGG-19's shape. Gives each level's features, finest first."""
 
-    def __init__(self, config: RagnetConfig) -> None:
+    def __init__(self, config: RagnetConfig, channels: int) -> None:
         super().__init__()
         self.levels = nn.ModuleList()
-        for before, width, depth in zip((3, *config.widths), config.widths, config.depths, strict=False):
+        for before, width, depth in zip((channels, *config.widths), config.widths, config.depths, strict=False):
             convolutions = [nn.Conv2d(width if layer else before, width, 3, padding=1) for layer in range(depth)]
             for convolution in convolutions:  # With no norm, the default would fade out over 16 layers.
                 nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
@@ -53,14 +56,15 @@ class PartialConv(nn.Conv2d):
 
 
 class DecoderBlock(nn.Module):
-    def __init__(self, before: int, skip: int, after: int, depth: int, guided: bool) -> None:
+    def __init__(self, before: int, skip: int, after: int, depth: int, guided: bool, normalised: bool) -> None:
         super().__init__()
+        norm = sample_norm if normalised else nn.Identity
         self.up = nn.ConvTranspose2d(before, skip, 2, stride=2)
         outputs = [2 * skip] * (depth - 1) + [after]
         self.first = PartialConv(2 * skip, outputs[0])
-        layers = [sample_norm(outputs[0]), nn.ReLU(inplace=True)]
+        layers = [norm(outputs[0]), nn.ReLU(inplace=True)]
         for width in outputs[1:]:
-            layers += [nn.Conv2d(2 * skip, width, 3, padding=1), sample_norm(width), nn.ReLU(inplace=True)]
+            layers += [nn.Conv2d(2 * skip, width, 3, padding=1), norm(width), nn.ReLU(inplace=True)]
         self.rest = nn.Sequential(*layers)
         if guided:
             self.mask = nn.Sequential(
@@ -83,7 +87,9 @@ class Decoder(nn.Module):
         before = widths[-1]
         for level in reversed(range(len(widths) - 1)):
             after = widths[max(0, level - 1)]
-            self.blocks.append(DecoderBlock(before, widths[level], after, config.depths[level], guided))
+            self.blocks.append(
+                DecoderBlock(before, widths[level], after, config.depths[level], guided, config.normalised)
+            )
             before = after
         self.head = nn.Conv2d(before, 3, 1)
         self.checkpointed = False
@@ -104,32 +110,39 @@ class Ragnet(RemovalModel):
     def __init__(self, config: RagnetConfig) -> None:
         super().__init__()
         self.config = config
-        self.multiple = 2 ** (len(config.widths) - 1)
-        self.reflection_encoder, self.reflection_decoder = Encoder(config), Decoder(config, guided=False)
-        self.mixed_encoder, self.guide_encoder = Encoder(config), Encoder(config)
+        self.multiple = config.cell * 2 ** (len(config.widths) - 1)
+        channels = SUMMARY_CHANNELS if config.cell > 1 else 3
+        self.reflection_encoder, self.reflection_decoder = Encoder(config, channels), Decoder(config, guided=False)
+        self.mixed_encoder, self.guide_encoder = Encoder(config, channels), Encoder(config, 3)
         self.scene_decoder = Decoder(config, guided=True)
         if config.from_input:
             for parameter in self.scene_decoder.head.parameters():
                 nn.init.zeros_(parameter)
 
     def separate(self, mixed: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The scene and the reflection, each (B, 3, H, W) in (0, 1), and the masks, coarsest first."""
-        mixed = mixed.contiguous(memory_format=torch.channels_last)
-        reflection = self.reflection_decoder(self.reflection_encoder(mixed))[0].sigmoid()
-        scene, masks = self.scene_decoder(self.mixed_encoder(mixed), self.guide_encoder(reflection))
+        """The (B, 3, H, W) scene and the reflection in each cell, both in (0, 1), and the masks, coarsest first."""
+        cell = self.config.cell
+        seen = (summarise(mixed, cell) if cell > 1 else mixed).contiguous(memory_format=torch.channels_last)
+        reflection = self.reflection_decoder(self.reflection_encoder(seen))[0].sigmoid()
+        scene, masks = self.scene_decoder(self.mixed_encoder(seen), self.guide_encoder(reflection))
+        scene = spread(scene, cell)
         return (scene + mixed.logit(eps=1e-3) if self.config.from_input else scene).sigmoid(), reflection, masks
 
     def forward(self, inputs: Images) -> Images:
         scene, reflection, masks = self.separate(inputs["mixed"])
-        finest_difference_mask = masks[-1].chunk(2, dim=1)[0]
-        return {"result": scene, "reflection": reflection, "mask": finest_difference_mask.mean(1, keepdim=True)}
+        finest_difference_mask = masks[-1].chunk(2, dim=1)[0].mean(1, keepdim=True)
+        estimates = {"reflection": reflection, "mask": finest_difference_mask}
+        return {"result": scene} | {name: spread(one, self.config.cell) for name, one in estimates.items()}
 
     def enable_gradient_checkpointing(self) -> None:
         self.reflection_decoder.checkpointed = self.scene_decoder.checkpointed = True
 
 
-def new_ragnet(settings: RagnetSettings) -> Ragnet:
-    return Ragnet(RagnetConfig(settings.widths, settings.depths, settings.from_input))
+def new_ragnet(settings: RagnetSettings, crop: int) -> Ragnet:
+    cell, multiple = int(settings.cell), 2 ** (len(settings.widths) - 1)
+    while cell > 1 and (crop % (cell * multiple) or crop < 2 * cell * multiple):
+        cell //= 2
+    return Ragnet(RagnetConfig(settings.widths, settings.depths, settings.from_input, settings.normalised, cell))
 
 
 def discriminator(width: int) -> nn.Sequential:

@@ -8,8 +8,9 @@ from torch.nn import functional as F
 from fumo_priors.store.reader import Store
 
 from ..data import Batch, Crops
-from ..losses import Perceptual, exclusion, l1, mask_loss
+from ..losses import Perceptual, decibels, exclusion, l1, mask_loss
 from ..models import RemovalModel
+from ..models.cells import average
 from ..models.ragnet import discriminator
 from ..settings import TrainSettings
 from .removal import RemovalObjective
@@ -30,18 +31,25 @@ class RagnetObjective(RemovalObjective):
     def forward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         weights, mixed, known = self.settings.ragnet, batch["mixed"], batch["has_reflection"]
         scene, reflection, masks = self.model.separate(mixed)
-        scenes, reflections = (scene, batch["target"]), (reflection, batch["reflection"])
+        scenes = (scene, batch["target"])
+        # Only the scene's own errors need every pixel.
+        mixed, scene, target, layer = (
+            average(image, self.model.config.cell) for image in (mixed, *scenes, batch["reflection"])
+        )
+        reflections = (reflection, layer)
         # One backward pass serves both players: each sees the other only through detached tensors.
         held_still = {name: value.detach() for name, value in self.discriminator.named_parameters()}
         fooled = functional_call(self.discriminator, held_still, torch.cat([mixed, scene], dim=1))
-        real, fake = (self.discriminator(torch.cat([mixed, one], dim=1)) for one in (batch["target"], scene.detach()))
+        real, fake = (self.discriminator(torch.cat([mixed, one], dim=1)) for one in (target, scene.detach()))
         losses = {
             "reconstruction": weights.reconstruction * (l1(*scenes) + known * l1(*reflections)),
             "exclusion": weights.exclusion * exclusion(scene, reflection),
-            "mask": weights.mask * known * mask_loss(masks, batch["reflection"]),
+            "mask": weights.mask * known * mask_loss(masks, layer),
             "adversarial": weights.adversarial * _surprise(fooled),
             "discriminator": (_surprise(real) + _surprise(-fake)) / 2,
         }
+        if weights.decibels:
+            losses["decibels"] = weights.decibels * decibels(*scenes)
         if self.perceptual:
             losses["perceptual"] = weights.perceptual * (
                 self.perceptual(*scenes) + known * self.perceptual(*reflections)

@@ -5,7 +5,7 @@ from torch import Tensor
 from fumo_priors.store.reader import Store
 
 from ..data import Batch, Crops
-from ..losses import Lpips, l1, sobel
+from ..losses import Lpips, decibels, l1, sobel
 from ..models import RemovalModel, model_inputs
 from ..settings import TrainSettings
 from .removal import RemovalObjective
@@ -19,4 +19,6 @@ class RefineObjective(RemovalObjective):
     def forward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         weights, pair = self.settings.refine, (self.model(model_inputs(batch))["result"], batch["target"])
         losses = {"l1": weights.l1 * l1(*pair), "sobel": weights.sobel * sobel(*pair)}
+        if weights.decibels:
+            losses["decibels"] = weights.decibels * decibels(*pair)
         return losses | {"lpips": weights.lpips * self.lpips(*pair)} if self.lpips else losses
