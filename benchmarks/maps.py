@@ -36,6 +36,7 @@ def baseline_priors(image, evidence, size):
 
 
 def our_priors(image, evidence, size):
+    image = resize(image, min(size, image.shape[:2]))  # Once for both priors, as `make_part` does.
     return to_levels(intensity_map(image, evidence, MapSettings(), size)), lowpass(resize(image, size), 5)
 
 
