@@ -1,5 +1,6 @@
 """The three backends on real libraries, with a small random Qwen2.5-VL."""
 
+import subprocess
 import tomllib
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import psutil
 import pytest
 import torch
 import vllm_on_cpu
-from helpers import fumo, photo, save, snapshot
+from helpers import FUMO, fumo, photo, save, snapshot, wait_until, write_toml
 from PIL import Image
 from qwen_vl_utils import process_vision_info
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -18,6 +19,7 @@ from fumo_priors.scorers import devices
 from fumo_priors.scorers.backend import label_token_ids
 from fumo_priors.scorers.vllm_backend import engine_options
 from fumo_priors.settings import LABELS, ScorerIdentity, ScorerSettings
+from fumo_priors.store.contents import Contents
 
 SHORT_REPLIES = {"scorer": {"box_max_tokens": 12}}
 SHAPES = [(120, 170), (90, 200), (140, 780), (1, 1), (180, 1010), (1400, 2000)]
@@ -76,18 +78,26 @@ def test_two_offline_vllm_engines_agree_with_transformers(
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-def test_vllm_serve_agrees_with_transformers(photos, tiny_qwen, by_transformers, store, tmp_path, monkeypatch):
+def test_vllm_serve_agrees_with_transformers_even_if_it_is_killed_and_restarted(
+    photos, tiny_qwen, by_transformers, store, tmp_path, monkeypatch
+):
     pytest.importorskip("vllm")
-    key = "key-that-must-stay-secret"
-    (config := tmp_path / "short.toml").write_text("[scorer]\nbox_max_tokens = 12\n")
-    with vllm_on_cpu.serving(tiny_qwen, api_key=key) as url:
+    key, port = "key-that-must-stay-secret", vllm_on_cpu.free_port()
+    patient = {"server": {"concurrency": 4, "attempts": 200, "backoff": 0.1}, "run": {"checkpoint_seconds": 0.1}}
+    config = write_toml(tmp_path / "short.toml", SHORT_REPLIES | patient)
+    with vllm_on_cpu.serving(tiny_qwen, api_key=key, port=port) as url:
         command = ("precompute", photos, "-o", store, "--model", tiny_qwen, "--server", f"{url}/v1", "--config", config)
         monkeypatch.setenv("VLLM_API_KEY", "wrong-" + key)
         refused = fumo(*command, "--only", "scores", status=2)
         monkeypatch.setenv("VLLM_API_KEY", key + "\n")
-        done = fumo(*command, "--size", 96)
+        job = subprocess.Popen([FUMO, *command, "--size", "96"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        wait_until(lambda: any(store.glob("evidence/*/*/zarr.json")), job)
+    assert len(Contents(store).scored) < len(SHAPES)
+    with vllm_on_cpu.serving(tiny_qwen, api_key=key, port=port):
+        output = job.communicate(timeout=300)[0].decode()
+    assert job.returncode == 0, output
     assert "VLLM_API_KEY" in refused.stderr
-    assert key not in refused.stderr + done.stderr + done.stdout
+    assert key not in refused.stderr + output
     assert not any(key.encode() in content for content in snapshot(store).values())
     assert_agrees(store, by_transformers)
 

@@ -28,9 +28,9 @@ def free_port():
 
 
 @contextmanager
-def serving(model, *arguments, api_key=None):
-    """Run `vllm serve` on loopback, and give its address."""
-    port = free_port()
+def serving(model, *arguments, api_key=None, port=None):
+    """Run `vllm serve` on loopback, and give its address. Leaving the block kills it without warning."""
+    port = port or free_port()
     command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host=127.0.0.1", f"--port={port}"]
     command += ["--dtype=float32", "--max-model-len=4096", '--limit-mm-per-prompt={"image": 1, "video": 0}']
     for name, value in tomllib.loads(ENGINE_CONFIG.read_text())["vllm"].items():
@@ -48,7 +48,7 @@ def serving(model, *arguments, api_key=None):
             yield url
         finally:
             if process.poll() is None:
-                os.killpg(process.pid, signal.SIGTERM)
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait(60)
 
 
