@@ -43,8 +43,10 @@ class Backlog:
     def take(self, mixed: str) -> Pending | None:
         """The photo with this hash, only the first time that it is asked for."""
         found = self._database.execute("SELECT pending FROM photos WHERE hash = ? AND NOT taken", [mixed]).fetchone()
+        if not found:
+            return None
         self._database.execute("UPDATE photos SET taken = 1 WHERE hash = ?", [mixed])
-        return self._decode(found[0]) if found else None
+        return self._decode(found[0])
 
     def close(self) -> None:
         self._database.close()

@@ -25,7 +25,7 @@ from .settings import (
     ScorerIdentity,
     Settings,
     combine,
-    parse_size,
+    option_tables,
     read_config,
 )
 from .sources import Source, read_sources
@@ -66,12 +66,8 @@ def precompute(
     path = store_path(store)
     share = _parse_shard(shard)
     tables = read_config(config)
-    options: Layer = {
-        "scorer": {"model": IMPORTED if import_priors else model and str(model)},
-        "maps": {"size": parse_size(size)},
-        "run": {"backend": backend, "workers": workers, "scheduler": scheduler},
-        "server": {"urls": [server] if isinstance(server, str) else server or None},
-    }
+    options = option_tables(size, server, backend=backend, workers=workers, scheduler=scheduler)
+    options["scorer"] = {"model": IMPORTED if import_priors else model and str(model)}
     root = existing_root(path)
     root = root if root and has_results(path) else None  # Until then, a mistyped model binds nobody.
     recorded = msgspec.to_builtins({"scorer": root.scorer.settings, "maps": root.maps}) if root else {}

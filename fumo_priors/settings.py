@@ -3,6 +3,7 @@
 import hashlib
 import math
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -153,9 +154,13 @@ def read_config(config: str | Path | Layer | None) -> Layer:
         raise FumoError(f"{config} is not TOML in UTF-8: {error}") from None
 
 
-def parse_size(size: int | str | None) -> int | str | None:
-    """--size as a settings file would have it."""
-    return int(size) if isinstance(size, str) and size.isdecimal() else size
+def option_tables(size: int | str | None, server: str | Sequence[str] | None, **run: Any) -> Layer:
+    """A command's --size, --server and options under [run], as a settings file would have them."""
+    return {
+        "maps": {"size": int(size) if isinstance(size, str) and size.isdecimal() else size},
+        "run": run,
+        "server": {"urls": [server] if isinstance(server, str) else server or None},
+    }
 
 
 def combine(kind: type[AnyTable], *layers: Layer) -> AnyTable:

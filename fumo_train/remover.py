@@ -28,7 +28,7 @@ from fumo_priors.settings import (
     ScorerIdentity,
     Settings,
     combine,
-    parse_size,
+    option_tables,
     read_config,
 )
 from fumo_priors.weights import weights_file, weights_hash
@@ -78,11 +78,7 @@ class Remover:
         recorded = msgspec.to_builtins({"scorer": description.scorer.settings, "maps": description.maps})
         if scales := description.settings.data.short_sides:
             recorded["maps"]["size"] = sum(scales) // 2
-        options: Layer = {
-            "maps": {"size": parse_size(size)},
-            "run": {"backend": backend},
-            "server": {"urls": [server] if isinstance(server, str) else server or None},
-        }
+        options = option_tables(size, server, backend=backend)
         self.settings = combine(Settings, recorded, read_config(config), options)
         self._kept_scorer: Scorer | None = None
         steps = description.settings.train.steps
