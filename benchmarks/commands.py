@@ -11,7 +11,7 @@ from tests.helpers import photo, save, with_glare
 
 from .harness import command, scratch, seconds
 
-INPUTS = {"warm-up": (2, (240, 320)), "4 pairs of 0.3 megapixels": (4, (480, 640)), "12 of 12": (12, (3000, 4000))}
+INPUTS = {"warm-up": (2, (240, 320)), "4 pairs of 0.3 megapixels": (4, (480, 640)), "4 of 12": (4, (3000, 4000))}
 TRAIN = "--priors s.zarr --preset small --steps 20"
 SMALL = {"preset": "small", "steps": 20}
 # Each runs in a folder of its own beside `pairs`, and may use what the earlier ones wrote there.

@@ -11,7 +11,6 @@ from tests.helpers import photo
 
 from .harness import command, scratch, seconds
 
-COUNTS = (5_000, 50_000)
 OPTIONS = ("--model", "brightness", "--size", 64)
 
 
@@ -28,7 +27,7 @@ def write_pairs(folder, count):
 
 
 def main(folder):
-    for count in COUNTS:
+    for count in (5_000, 50_000):
         pairs, store = write_pairs(folder / str(count), count), folder / f"{count}.zarr"
         elapsed, memory, _ = command("precompute", pairs, "-o", store, *OPTIONS)
         print(f"{count:,} pairs: {1000 * elapsed / count:.2f} ms each, main process {memory / 1e6:.0f} MB", flush=True)
@@ -41,13 +40,13 @@ def main(folder):
 
 
 def compare_workers(folder):
-    pairs, scored = folder / str(COUNTS[-1]), folder / "scored.zarr"
+    pairs, scored = write_pairs(folder / "workers", 15_000), folder / "scored.zarr"
     command("precompute", pairs, "-o", scored, *OPTIONS, "--only", "scores")
     one, two = (
         command("precompute", pairs, "-o", shutil.copytree(scored, folder / f"{n}.zarr"), "--workers", n)[0]
         for n in (1, 2)
     )
-    print(f"Maps alone: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}×")
+    print(f"The maps of 15,000: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}×")
 
 
 if __name__ == "__main__":

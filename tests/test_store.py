@@ -59,11 +59,10 @@ def test_the_map_stage_lets_go_of_finished_batches(tmp_path, store, precompute, 
     collect, held = map_job.MapJob._collect, []
 
     def count_and_collect(*arguments):
-        held.append(sum(type(one) is MapWork for one in gc.get_objects()))
+        held.append(sum(type(one) is MapWork and one.sample.shape == (20, 30) for one in gc.get_objects()))
         collect(*arguments)
 
     monkeypatch.setattr(map_job.MapJob, "_collect", count_and_collect)
-    gc.collect()
     photos = write_photos(tmp_path / "photos", 60, height=20, width=30)
     assert precompute(photos, store, size=16, scheduler=None, workers=1).complete == 60
     assert max(held) < 30
