@@ -11,6 +11,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from fumo_priors import FumoError
 from fumo_train import evaluate
+from fumo_train.metrics import ssim
 
 
 @pytest.fixture
@@ -30,6 +31,14 @@ def test_the_published_values_are_reproduced(protocol, psnr, input_psnr):
     scores = evaluate(real_data("real20_ragnet_output"), real_data("real20"), protocol=protocol)
     found = (scores["psnr"], scores["ssim"], scores["input"]["psnr"], scores["input"]["ssim"])
     assert found == pytest.approx((psnr, 0.7930, input_psnr, 0.7248), abs=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(7, 7), (39, 2100), (700, 300)])
+def test_ssim_matches_scikit_image_across_strips_and_at_the_extremes(shape):
+    scene, white = photo(0, *shape), np.full((*shape, 3), 255, np.uint8)
+    noise = np.random.default_rng(0).choice(np.uint8([0, 255]), scene.shape)
+    for pair in ((scene, with_glare(scene, 1)), (white, white - 1), (white, noise), (noise, ~noise)):
+        assert ssim(*pair) == pytest.approx(structural_similarity(*pair, channel_axis=2), abs=1e-6)
 
 
 def test_the_protocols_match_scikit_image(pairs, outputs):
