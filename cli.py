@@ -1,6 +1,8 @@
 """The `fumo` command. Each subcommand is one call of a documented function, imported only when it runs."""
 
 import json
+import atexit
+import gc
 import logging
 import os
 import re
@@ -377,6 +379,9 @@ def _with_priors_repeated(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    # Searching torch's millions of objects for cycles, while importing and at exit, takes a quarter of the start-up.
+    gc.set_threshold(700, 10, 1000)
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
