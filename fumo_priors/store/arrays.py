@@ -22,12 +22,16 @@ if TYPE_CHECKING:
     import zarr  # Slow to import, and listing, a finished job and `open_store` need none of it.
 
 
+# Zarr spends as long on handling a chunk as on compressing this much, so smaller images share one.
+_CHUNK_BYTES = 2**17
+
+
 def checksum(array: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).data) >> 11  # Exact in any JSON reader.
 
 
 def write_part(parent: Path, writer: str, arrays: dict[str, np.ndarray], index: object) -> Path:
-    """Commit a new part. Each array is one shard with one chunk for each index of its first axis."""
+    """Commit a new part. Each array is one shard, cut into chunks along its first axis only."""
     import zarr
     from zarr.codecs import ZstdCodec
 
@@ -35,12 +39,13 @@ def write_part(parent: Path, writer: str, arrays: dict[str, np.ndarray], index: 
     for name, data in arrays.items():
         if not len(data):
             continue
+        together = min(len(data), max(1, _CHUNK_BYTES // data[0].nbytes))
         zarr.create_array(
             str(part / name),
             shape=data.shape,
             dtype=data.dtype,
-            chunks=(1, *data.shape[1:]),
-            shards=data.shape,
+            chunks=(together, *data.shape[1:]),
+            shards=(len(data) + -len(data) % together, *data.shape[1:]),
             compressors=ZstdCodec(level=1),
             chunk_key_encoding={"name": "default", "separator": "."},
             config={"write_empty_chunks": True},  # Spares comparing every pixel with the fill value.
