@@ -1,8 +1,8 @@
 """The `fumo` command. Each subcommand is one call of a documented function, imported only when it runs."""
 
-import json
 import atexit
 import gc
+import json
 import logging
 import os
 import re

@@ -39,17 +39,17 @@ def main(folder):
     print(f"fumo inspect --html: {elapsed:.1f} s, {(folder / 'report.html').stat().st_size / 1e6:.1f} MB")
 
 
-def compare_workers(folder):
-    pairs, scored = write_pairs(folder / "workers", 15_000), folder / "scored.zarr"
+def compare_workers(pairs, folder):
+    scored = folder / "scored.zarr"
     command("precompute", pairs, "-o", scored, *OPTIONS, "--only", "scores")
     one, two = (
         command("precompute", pairs, "-o", shutil.copytree(scored, folder / f"{n}.zarr"), "--workers", n)[0]
         for n in (1, 2)
     )
-    print(f"The maps of 15,000: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}×")
+    print(f"The maps alone: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}×")
 
 
 if __name__ == "__main__":
     with scratch() as folder:
         main(folder)
-        compare_workers(folder)
+        compare_workers(folder / "50000", folder)

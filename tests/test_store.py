@@ -9,6 +9,7 @@ from helpers import assert_same_sample, photo, save, write_lines, write_pairs, w
 
 from fumo_priors import FumoError, map_job, open_store
 from fumo_priors.map_task import MapWork
+from fumo_priors.store.arrays import write_part
 from fumo_priors.store.contents import Contents
 from fumo_priors.store.records import MapIndex, Marker, read_record, write_record
 
@@ -118,3 +119,10 @@ def test_opening_something_else_says_so(tmp_path):
     for path, message in ((tmp_path, "not a fumo store"), (tmp_path / "no", "does not exist")):
         with pytest.raises(FumoError, match=message):
             open_store(path)
+
+
+@pytest.mark.parametrize(("count", "side", "together"), [(1, 64, 1), (23, 64, 10), (3, 256, 1)])
+def test_small_images_share_chunks_and_the_last_may_be_short(tmp_path, count, side, together):
+    images = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+    array = zarr.open_array(write_part(tmp_path, "0-of-1", {"mixed": images}, None) / "mixed", mode="r")
+    assert array.chunks[0] == together and np.array_equal(array[...], images)
