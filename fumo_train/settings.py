@@ -88,6 +88,7 @@ class RagnetSettings(Table, frozen=True):
     widths: tuple[Count, Count, Count, Count, Count] = (64, 128, 256, 512, 512)
     depths: tuple[Count, Count, Count, Count, Count] = (2, 2, 4, 4, 4)
     from_input: bool = False  # Predict a change to the input, which a short run learns far sooner.
+    unveil: bool = False  # With `from_input`: the change undoes a predicted veil and dimming.
     normalised: bool = True  # The decoders' norms, which also hide how bright a veil is.
     cell: Literal[1, 2, 4, 8] = 1  # Work on cells of this side, or on smaller ones if the crop needs that.
     vgg: str | None = None  # A file with torchvision's VGG-19 weights; by default they are downloaded.
@@ -147,16 +148,19 @@ PRESETS: dict[tuple[Kind, Preset], Layer] = {
         "refine": {"width": 16, "encoder_blocks": [1, 1, 2], "decoder_blocks": [1, 1, 1], "lpips": 0, "decibels": 0.1},
     },
     ("ragnet", "small"): {
-        "train": _SHORT | {"steps": 14_000, "batch": 16, "learning_rate": 1e-3, "weight_decay": 0.05, "clip_norm": 10},
+        "train": _SHORT | {"steps": 14_000, "batch": 16, "learning_rate": 2e-3, "weight_decay": 0.05, "clip_norm": 10},
         "ragnet": {
             "widths": [16, 16, 32, 48, 64],
             "depths": [1, 1, 2, 2, 2],
             "from_input": True,
+            "unveil": True,
             "normalised": False,
             "cell": 4,
             "perceptual": 0,
-            "reconstruction": 10,
-            "decibels": 2,
+            "reconstruction": 15,
+            "exclusion": 0.05,
+            "mask": 0.1,
+            "decibels": 1,
         },
     },
     ("scorer", "small"): _SCORER,

@@ -13,7 +13,7 @@ from fumo_train import Remover, loop, train
 from fumo_train.data import Crops, collate
 from fumo_train.losses import Perceptual, decibels, exclusion, mask_loss
 from fumo_train.models.cells import summarise
-from fumo_train.models.ragnet import PartialConv, new_ragnet
+from fumo_train.models.ragnet import PartialConv, new_ragnet, unveiled
 from fumo_train.objectives.ragnet import RagnetObjective
 from fumo_train.settings import PRESETS, TrainSettings
 
@@ -112,6 +112,14 @@ def test_a_cell_summary_tells_a_veil_and_blur_apart():
     torch.testing.assert_close(plain[:9], torch.tensor([-1.0, 0, -2]).repeat_interleave(3))
     torch.testing.assert_close(veiled - plain, torch.tensor([1.0] * 9 + [0] * 2))
     assert torch.equal(blurred[:3], plain[:3]) and blurred[9] < plain[9] - 5
+
+
+def test_unveiling_inverts_the_papers_blend():
+    scene, dimming, veil = torch.rand(1, 3, 8, 8), *(0.3 + 0.6 * torch.rand(2, 1, 3, 1, 1))
+    mixed = dimming * scene + veil - dimming * scene * veil
+    losses = -torch.cat([1 - veil, dimming], dim=1).log().expand(1, 6, 2, 2)
+    torch.testing.assert_close(unveiled(mixed, losses, 4), scene)
+    assert torch.equal(unveiled(mixed, 0 * losses, 4), mixed)
 
 
 def test_a_run_on_cells_learns_and_removes_at_any_size(tmp_path, precompute):

@@ -17,6 +17,7 @@ class RagnetConfig(Struct):
     from_input: bool
     normalised: bool = True
     cell: int = 1
+    unveil: bool = False
 
 
 def sample_norm(width: int) -> nn.Module:
@@ -91,11 +92,11 @@ class Decoder(nn.Module):
                 DecoderBlock(before, widths[level], after, config.depths[level], guided, config.normalised)
             )
             before = after
-        self.head = nn.Conv2d(before, 3, 1)
+        self.head = nn.Conv2d(before, 6 if guided and config.unveil else 3, 1)
         self.checkpointed = False
 
     def forward(self, mixed: list[Tensor], reflection: list[Tensor] | None = None) -> tuple[Tensor, list[Tensor]]:
-        """(B, 3, H, W) before the sigmoid, and the masks, coarsest first."""
+        """The head's raw (B, 3 or 6, H, W), and the masks, coarsest first."""
         state, masks = mixed[-1] - reflection[-1] if reflection else mixed[-1], []
         for block, level in zip(self.blocks, reversed(range(len(mixed) - 1)), strict=True):
             arguments = (state, mixed[level], reflection[level] if reflection else None)
@@ -120,12 +121,14 @@ class Ragnet(RemovalModel):
                 nn.init.zeros_(parameter)
 
     def separate(self, mixed: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The (B, 3, H, W) scene and the reflection in each cell, both in (0, 1), and the masks, coarsest first."""
+        """The (B, 3, H, W) scene and the reflection in each cell, 1 being white, and the masks, coarsest first."""
         cell = self.config.cell
         seen = (summarise(mixed, cell) if cell > 1 else mixed).contiguous(memory_format=torch.channels_last)
         reflection = self.reflection_decoder(self.reflection_encoder(seen))[0].sigmoid()
-        scene, masks = self.scene_decoder(self.mixed_encoder(seen), self.guide_encoder(reflection))
-        scene = spread(scene, cell)
+        raw, masks = self.scene_decoder(self.mixed_encoder(seen), self.guide_encoder(reflection))
+        if self.config.unveil:
+            return unveiled(mixed, raw, cell), reflection, masks
+        scene = spread(raw, cell)
         return (scene + mixed.logit(eps=1e-3) if self.config.from_input else scene).sigmoid(), reflection, masks
 
     def forward(self, inputs: Images) -> Images:
@@ -138,11 +141,24 @@ class Ragnet(RemovalModel):
         self.reflection_decoder.checkpointed = self.scene_decoder.checkpointed = True
 
 
+def unveiled(mixed: Tensor, losses: Tensor, cell: int) -> Tensor:
+    """The unclamped T of M = 1 − (1 − γT)(1 − R), from each cell's −log(1 − R) and −log γ as (B, 6, h, w).
+
+    Unlike a change to the photo's values, these are smooth across the scene's own edges.
+    """
+    veil, dimming = losses.chunk(2, dim=1)
+    gain = (veil + dimming).exp()
+    return torch.addcmul(spread(dimming.exp() - gain, cell), spread(gain, cell), mixed)
+
+
 def new_ragnet(settings: RagnetSettings, crop: int) -> Ragnet:
     cell, multiple = int(settings.cell), 2 ** (len(settings.widths) - 1)
     while cell > 1 and (crop % (cell * multiple) or crop < 2 * cell * multiple):
         cell //= 2
-    return Ragnet(RagnetConfig(settings.widths, settings.depths, settings.from_input, settings.normalised, cell))
+    unveil = settings.from_input and settings.unveil
+    return Ragnet(
+        RagnetConfig(settings.widths, settings.depths, settings.from_input, settings.normalised, cell, unveil)
+    )
 
 
 def discriminator(width: int) -> nn.Sequential:
