@@ -1,5 +1,6 @@
 """Timing, sample inputs and output that the benchmarks share."""
 
+import itertools
 import os
 import subprocess
 import tempfile
@@ -43,9 +44,11 @@ def command(*arguments):
     began, main, child = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile() as errors:
         process = psutil.Popen([FUMO, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=errors)
-        while process.poll() is None:
+        for tick in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
             main = max(main, _peak(process))
-            child = max([child, *map(_peak, process.children())])
+            if tick % 30 == 0:  # Finding children reads every process's record, which takes time from the job.
+                children = process.children()
+            child = max([child, *map(_peak, children)])
             time.sleep(0.03)
         errors.seek(0)
         assert process.returncode == 0, errors.read().decode()

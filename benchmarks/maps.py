@@ -1,12 +1,12 @@
 """The maps on one core, beside the baseline at the same output size: python -m benchmarks.maps PAIRS_FOLDER"""
 
 import io
+import os
 import sys
 from pathlib import Path
 
 import cv2
 import numpy as np
-import torch
 
 from fumo_priors import open_store, precompute
 from fumo_priors.evidence import BoxQuery, Evidence
@@ -17,6 +17,7 @@ from fumo_priors.patches import expected_scores
 from fumo_priors.settings import MapSettings, ScorerSettings
 from fumo_priors.sources import read_source
 from fumo_priors.store.arrays import write_evidence
+from fumo_priors.threads import ONE_THREAD
 from tests.helpers import photo, save
 
 from . import baseline
@@ -93,8 +94,8 @@ def worker_memory(folder):
 
 
 if __name__ == "__main__":
-    cv2.setNumThreads(1)
-    torch.set_num_threads(1)
+    if not ONE_THREAD.items() <= os.environ.items():  # A spare BLAS thread would spin on the one core.
+        os.execve(sys.executable, sys.orig_argv, os.environ | ONE_THREAD)
     for size in ("native", 768):
         with scratch() as folder, one_core():
             measure(sys.argv[1], size, folder)

@@ -25,11 +25,11 @@ from .progress import log, progress_bar
 from .settings import RunSettings
 from .store.contents import failure_key
 from .store.records import Root
+from .threads import ONE_THREAD
 
 PART_SAMPLES = 256
 PART_BYTES = 200 * 2**20  # Uncompressed. Writing a part takes about twice this in memory.
 _WORKER_BYTES = 1.5 * 2**30
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", "ZARR_THREADING__MAX_WORKERS")
 _LONGEST_WAIT = 120  # Seconds that scored samples wait for their part to fill.
 
 
@@ -148,12 +148,10 @@ def dask_client(settings: RunSettings, samples: int) -> Iterator[Client]:
 @contextmanager
 def _local_cluster(workers: int) -> Iterator[LocalCluster]:
     environment = dict(os.environ)
-    # Dask would export these from this process, and so hold the scorer to one thread as well.
-    one_thread = dict.fromkeys(_THREAD_VARIABLES, "1")
     # Keep freed image buffers for the next photo: getting fresh pages costs as much as the filters.
     keep_memory = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
     options = {
-        "distributed.nanny.pre-spawn-environ": one_thread | keep_memory,
+        "distributed.nanny.pre-spawn-environ": ONE_THREAD | keep_memory,
         "distributed.worker.profile.enabled": False,
         "distributed.admin.system-monitor.gil.enabled": False,
     }
@@ -170,6 +168,7 @@ def _local_cluster(workers: int) -> Iterator[LocalCluster]:
             silence_logs=logging.CRITICAL,
         ) as cluster,
     ):
+        # Dask has exported the workers' variables here too, which would hold the scorer to one thread.
         os.environ.clear()
         os.environ.update(environment)
         yield cluster

@@ -5,6 +5,11 @@ import sys
 
 from .errors import FumoError
 
+# A map worker's environment. The libraries read it when they are imported.
+ONE_THREAD = dict.fromkeys(
+    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", "ZARR_THREADING__MAX_WORKERS"], "1"
+)
+
 
 def thread_count(workers: int | None = None) -> int:
     """`workers`, or else one for each core that this process may use."""
