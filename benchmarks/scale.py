@@ -1,5 +1,6 @@
 """Precomputing and inspecting 5,000 and 50,000 small pairs: python -m benchmarks.scale"""
 
+import os
 import shutil
 
 import cv2
@@ -11,16 +12,17 @@ from tests.helpers import photo
 
 from .harness import command, scratch, seconds
 
-OPTIONS = ("--model", "brightness", "--size", 64)
+SCORER = ("--model", "brightness")
 
 
-def write_pairs(folder, count):
+def write_pairs(folder, count, height=64, width=96):
     """Plain blends of crops, since the pictures matter less here than their number."""
-    scenes, rng = [photo(seed, 200, 300) for seed in range(200)], np.random.default_rng(count)
+    scenes, rng = [photo(seed, height + 136, width + 204) for seed in range(200)], np.random.default_rng(count)
     for role in ("blended", "transmission_layer"):
         (folder / role).mkdir(parents=True)
     for number in range(count):
-        target, other = (scenes[n][y : y + 64, x : x + 96] for n, y, x in rng.integers((200, 136, 204), size=(2, 3)))
+        places = rng.integers((200, 136, 204), size=(2, 3))
+        target, other = (scenes[n][y : y + height, x : x + width] for n, y, x in places)
         (folder / f"blended/{number}.jpg").write_bytes(encode(cv2.addWeighted(target, 0.9, other, 0.3, 0), ".jpg"))
         (folder / f"transmission_layer/{number}.jpg").write_bytes(encode(target, ".jpg"))
     return folder
@@ -29,7 +31,7 @@ def write_pairs(folder, count):
 def main(folder):
     for count in (5_000, 50_000):
         pairs, store = write_pairs(folder / str(count), count), folder / f"{count}.zarr"
-        elapsed, memory, _ = command("precompute", pairs, "-o", store, *OPTIONS)
+        elapsed, memory, _ = command("precompute", pairs, "-o", store, *SCORER, "--size", 64)
         print(f"{count:,} pairs: {1000 * elapsed / count:.2f} ms each, main process {memory / 1e6:.0f} MB", flush=True)
     print(f"Files: {sum(path.is_file() for path in store.rglob('*')):,}")
     print(f"open_store: {seconds(lambda: open_store(store)):.2f} s")
@@ -39,17 +41,20 @@ def main(folder):
     print(f"fumo inspect --html: {elapsed:.1f} s, {(folder / 'report.html').stat().st_size / 1e6:.1f} MB")
 
 
-def compare_workers(pairs, folder):
-    scored = folder / "scored.zarr"
-    command("precompute", pairs, "-o", scored, *OPTIONS, "--only", "scores")
-    one, two = (
-        command("precompute", pairs, "-o", shutil.copytree(scored, folder / f"{n}.zarr"), "--workers", n)[0]
-        for n in (1, 2)
-    )
-    print(f"The maps alone: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}×")
+def compare_workers(pairs, size):
+    with scratch() as folder:
+        command("precompute", pairs, "-o", folder / "scored", *SCORER, "--size", size, "--only", "scores")
+        times = []
+        for workers in (1, 2):
+            store = shutil.copytree(folder / "scored", folder / str(workers))
+            os.sync()  # Or the job's own flushes would wait for the set-up's writes.
+            times.append(command("precompute", pairs, "-o", store, "--workers", workers)[0])
+    one, two = times
+    print(f"The maps alone at size {size}: one worker {one:.0f} s, two {two:.0f} s, {one / two:.2f}×", flush=True)
 
 
 if __name__ == "__main__":
     with scratch() as folder:
         main(folder)
-        compare_workers(folder / "50000", folder)
+        compare_workers(folder / "50000", 64)
+        compare_workers(write_pairs(folder / "photos", 1000, 816, 1224), 768)
