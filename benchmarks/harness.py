@@ -1,6 +1,5 @@
 """Timing, sample inputs and output that the benchmarks share."""
 
-import itertools
 import os
 import subprocess
 import tempfile
@@ -44,11 +43,13 @@ def command(*arguments):
     began, main, child = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile() as errors:
         process = psutil.Popen([FUMO, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=errors)
-        for tick in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
+        children, tick = [], 0
+        while process.poll() is None:
             main = max(main, _peak(process))
             if tick % 30 == 0:  # Finding children reads every process's record, which takes time from the job.
                 children = process.children()
             child = max([child, *map(_peak, children)])
+            tick += 1
             time.sleep(0.03)
         errors.seek(0)
         assert process.returncode == 0, errors.read().decode()

@@ -12,6 +12,7 @@ from tests.helpers import photo
 
 from .harness import command, scratch, seconds
 
+COUNTS = (5_000, 50_000)
 SCORER = ("--model", "brightness")
 
 
@@ -29,7 +30,7 @@ def write_pairs(folder, count, height=64, width=96):
 
 
 def main(folder):
-    for count in (5_000, 50_000):
+    for count in COUNTS:
         pairs, store = write_pairs(folder / str(count), count), folder / f"{count}.zarr"
         elapsed, memory, _ = command("precompute", pairs, "-o", store, *SCORER, "--size", 64)
         print(f"{count:,} pairs: {1000 * elapsed / count:.2f} ms each, main process {memory / 1e6:.0f} MB", flush=True)
@@ -56,5 +57,5 @@ def compare_workers(pairs, size):
 if __name__ == "__main__":
     with scratch() as folder:
         main(folder)
-        compare_workers(folder / "50000", 64)
+        compare_workers(folder / str(COUNTS[-1]), 64)
         compare_workers(write_pairs(folder / "photos", 1000, 816, 1224), 768)
