@@ -29,9 +29,11 @@ class RagnetObjective(RemovalObjective):
         return step % 2 == 0
 
     def forward(self, batch: Batch, step: int) -> dict[str, Tensor]:
-        weights, mixed, known = self.settings.ragnet, batch["mixed"], batch["has_reflection"]
+        weights, known = self.settings.ragnet, batch["has_reflection"]
+        # Arithmetic on three interleaved channels does not vectorise.
+        mixed, target = batch["mixed"].contiguous(), batch["target"].contiguous()
         scene, reflection, masks = self.model.separate(mixed)
-        scenes = (scene, batch["target"])
+        scenes = (scene, target)
         # Only the scene's own errors need every pixel.
         mixed, scene, target, layer = (
             average(image, self.model.config.cell) for image in (mixed, *scenes, batch["reflection"])
