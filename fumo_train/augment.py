@@ -8,7 +8,6 @@ import numpy as np
 from fumo_priors.images import resize
 from fumo_priors.maps import residual_of
 from fumo_priors.patches import Shape
-from fumo_priors.store.reader import Sample
 
 from .settings import DataSettings
 
@@ -24,6 +23,7 @@ class Augmentation:
     crop: int  # Of the result.
     flip_rows: bool
     flip_columns: bool
+    transpose: bool
     colour: np.ndarray  # (3, 3): brightness, saturation and hue.
     contrast: float
 
@@ -39,35 +39,35 @@ class Augmentation:
         saturate = (1 + saturation) * np.eye(3) - saturation * LUMA
         turn_hue = cv2.Rodrigues(np.full(3, 2 * np.pi * hue / np.sqrt(3)))[0]  # About the grey axis.
         colour = (1 + brightness) * turn_hue @ saturate
-        return cls(top, left, side, crop, bool(flip_rows), bool(flip_columns), colour, 1 + contrast)
+        transpose = settings.transpose and rng.random() < 0.5
+        return cls(top, left, side, crop, bool(flip_rows), bool(flip_columns), transpose, colour, 1 + contrast)
 
     def cut(self, image: np.ndarray) -> np.ndarray:
         """(crop, crop, ...) of an (H, W, ...) array."""
         image = resize(image[self.top : self.top + self.side, self.left : self.left + self.side], (self.crop,) * 2)
         if self.flip_rows or self.flip_columns:
-            return cv2.flip(image, -1 if self.flip_rows and self.flip_columns else int(self.flip_columns))
-        return image
+            image = cv2.flip(image, -1 if self.flip_rows and self.flip_columns else int(self.flip_columns))
+        return cv2.transpose(image) if self.transpose else image
 
-    def apply(self, sample: Sample, with_priors: bool) -> Example:
-        """Float32 (crop, crop, C) arrays: `mixed` and `target`, then the priors or else the reflection layer."""
-        assert sample.target is not None
-        mixed = self.cut(sample.mixed)
+    def apply(self, images: Example) -> Example:
+        """Float32 (crop, crop, C) arrays from a store's uint8 ones: the pair, and its priors or else its reflection."""
+        mixed = self.cut(images["mixed"])
         matrix = self.contrast * self.colour
         # Contrast pivots on the mixed crop's mean grey in both images, so that they stay a pair.
         offset = (1 - self.contrast) * LUMA @ self.colour @ cv2.mean(mixed)[:3] / 255
         example = {
             "mixed": _recolour(mixed, matrix, offset),
-            "target": _recolour(self.cut(sample.target), matrix, offset),
+            "target": _recolour(self.cut(images["target"]), matrix, offset),
         }
-        if with_priors:
+        if "intensity" in images:
             # The residual is a difference of two images, so the offset cancels.
-            residual = residual_of(mixed, self.cut(sample.stored("lowpass")))
+            residual = residual_of(mixed, self.cut(images["lowpass"]))
             example["residual"] = cv2.transform(residual, matrix)
-            example["intensity"] = self.cut(sample.stored("intensity"))[..., None] / np.float32(255)
+            example["intensity"] = self.cut(images["intensity"])[..., None] / np.float32(255)
         else:
-            layer = np.zeros_like(mixed) if sample.reflection is None else self.cut(sample.reflection)
+            layer = self.cut(images["reflection"]) if "reflection" in images else np.zeros_like(mixed)
             example["reflection"] = _recolour(layer, matrix, 0)
-            example["has_reflection"] = np.array(sample.reflection is not None, np.float32)
+            example["has_reflection"] = np.array("reflection" in images, np.float32)
         return example
 
 

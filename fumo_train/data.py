@@ -1,6 +1,8 @@
 """Streaming examples from stores. Example i follows from the seed and i alone, so there is no state to save."""
 
+import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,9 +13,10 @@ import numpy as np
 import torch
 
 from fumo_priors.errors import FumoError
+from fumo_priors.patches import Shape
 from fumo_priors.progress import counted
 from fumo_priors.settings import fingerprint
-from fumo_priors.store.reader import Store, open_store
+from fumo_priors.store.reader import Sample, Store, open_store
 
 from .augment import Augmentation, Example
 from .settings import DataSettings
@@ -22,6 +25,7 @@ from .settings import DataSettings
 Batch = dict[str, Any]
 _IMAGES = ("mixed", "target", "reflection", "intensity", "residual")
 _DEFAULT_CROP = 128
+_MOST_CHANNELS = 10  # A pair, and its priors.
 
 
 def open_complete(path: str | Path, paired: bool) -> Store:
@@ -52,10 +56,7 @@ def require_same_priors(stores: Sequence[Store]) -> None:
 
 
 def choose_crop(stores: Sequence[Store], settings: DataSettings) -> int:
-    sides = {
-        store.path: min(min(store.contents.maps[row.key].row.shape) for row in store.contents.complete)
-        for store in stores
-    }
+    sides = {store.path: min(map(min, _shapes(store))) for store in stores}
     path, side = min(sides.items(), key=lambda item: item[1])
     crop = settings.crop or max(16, min(_DEFAULT_CROP, side // 16 * 16))
     if crop > side:
@@ -64,6 +65,10 @@ def choose_crop(stores: Sequence[Store], settings: DataSettings) -> int:
             f"run `fumo precompute` again with --size {crop}."
         )
     return crop
+
+
+def _shapes(store: Store) -> set[Shape]:
+    return {store.contents.maps[row.key].row.shape for row in store.contents.complete}
 
 
 def describe_store(store: Store) -> dict[str, Any]:
@@ -77,20 +82,37 @@ def store_shares(sizes: Sequence[int], weights: Sequence[float]) -> np.ndarray:
     return np.array(weights or sizes) / sum(weights or sizes)
 
 
+def read_images(sample: Sample, with_priors: bool) -> Example:
+    """The pair as uint8, with `lowpass` and `intensity`, or else with `reflection` if it has one."""
+    assert sample.target is not None
+    pair = {"mixed": sample.stored("mixed"), "target": sample.target}
+    if with_priors:
+        return pair | {"lowpass": sample.stored("lowpass"), "intensity": sample.stored("intensity")}
+    return pair if sample.reflection is None else pair | {"reflection": sample.reflection}
+
+
 class Crops:
     """An endless sequence of augmented crops from a mix of stores."""
 
     def __init__(self, stores: Sequence[Store], settings: DataSettings, seed: int, with_priors: bool) -> None:
-        self.stores, self.settings, self.seed, self.with_priors = stores, settings, seed, with_priors
+        self.stores, self.settings, self.seed = stores, settings, seed
         self.shares = store_shares([len(store) for store in stores], settings.weights)
         self.crop = choose_crop(stores, settings)
+        largest = _MOST_CHANNELS * max(math.prod(shape) for store in stores for shape in _shapes(store))
+        self._read = functools.lru_cache(int(settings.cache_gb * 1e9 / largest))(
+            lambda store, sample_id: read_images(stores[store][sample_id], with_priors)
+        )
 
     def __call__(self, index: int) -> Example:
         rng = np.random.default_rng([self.seed, index])
-        store = self.stores[rng.choice(len(self.stores), p=self.shares)]
-        sample = store[store.ids[rng.integers(len(store))]]
-        example = Augmentation.draw(sample.shape, self.crop, self.settings, rng).apply(sample, self.with_priors)
+        images = self._draw(rng)
+        example = Augmentation.draw(images["mixed"].shape[:2], self.crop, self.settings, rng).apply(images)
         return example | {"seed": np.array(rng.integers(2**62))}  # For the noise that an objective draws.
+
+    def _draw(self, rng: np.random.Generator) -> Example:
+        store = int(rng.choice(len(self.stores), p=self.shares))
+        ids = self.stores[store].ids
+        return self._read(store, ids[rng.integers(len(ids))])
 
 
 def batches(

@@ -43,6 +43,7 @@ OPERATIONAL = (
     "checkpoint_every",
     "validate_every",
     "loader_threads",
+    "cache_gb",
 )
 
 
@@ -51,10 +52,12 @@ class DataSettings(Table, frozen=True):
     crop: Annotated[int, Meta(ge=16, multiple_of=16)] | None = None  # By default the most that fits, up to 128.
     short_sides: tuple[Count, Count] | None = None  # Crop as if resized to a short side in this range.
     flip: bool = True
+    transpose: bool = False
     brightness: Share = 0.0
     contrast: Share = 0.0
     saturation: Share = 0.0
     hue: Share = 0.0  # In turns.
+    cache_gb: Weight = 0.0  # For decoded samples, in each process. It can change when a run is continued.
 
 
 class CoarseSettings(Table, frozen=True):
@@ -149,6 +152,7 @@ PRESETS: dict[tuple[Kind, Preset], Layer] = {
     },
     ("ragnet", "small"): {
         "train": _SHORT | {"steps": 14_000, "batch": 16, "learning_rate": 2e-3, "weight_decay": 0.05, "clip_norm": 10},
+        "data": {"transpose": True, "cache_gb": 1.5},
         "ragnet": {
             "widths": [16, 16, 32, 48, 64],
             "depths": [1, 1, 2, 2, 2],

@@ -12,7 +12,7 @@ from fumo_priors.settings import combine
 from fumo_train import Remover, loop, train
 from fumo_train.data import Crops, collate
 from fumo_train.losses import Perceptual, decibels, exclusion, mask_loss
-from fumo_train.models.cells import summarise
+from fumo_train.models.cells import spread, summarise
 from fumo_train.models.ragnet import PartialConv, new_ragnet, unveiled
 from fumo_train.objectives.ragnet import RagnetObjective
 from fumo_train.settings import PRESETS, TrainSettings
@@ -112,6 +112,13 @@ def test_a_cell_summary_tells_a_veil_and_blur_apart():
     torch.testing.assert_close(plain[:9], torch.tensor([-1.0, 0, -2]).repeat_interleave(3))
     torch.testing.assert_close(veiled - plain, torch.tensor([1.0] * 9 + [0] * 2))
     assert torch.equal(blurred[:3], plain[:3]) and blurred[9] < plain[9] - 5
+
+
+def test_spreading_is_bilinear_and_stays_exact_under_autocast():
+    cells = torch.randn(2, 3, 5, 7)
+    with torch.autocast("cpu", torch.bfloat16):
+        pixels = spread(cells, 4)
+    torch.testing.assert_close(pixels, torch.nn.functional.interpolate(cells, scale_factor=4, mode="bilinear"))
 
 
 def test_unveiling_inverts_the_papers_blend():

@@ -1,15 +1,17 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import reference
 from helpers import photo, save, write_pairs, write_photos
 
 from fumo_priors import FumoError, open_store
-from fumo_train import training
+from fumo_train import data, training
 from fumo_train.augment import Augmentation
-from fumo_train.data import Crops
+from fumo_train.data import Crops, read_images
 from fumo_train.settings import DataSettings
 
-JITTER = DataSettings(crop=96, brightness=0.2, contrast=0.2, saturation=0.2, hue=0.1)
+JITTER = DataSettings(crop=96, brightness=0.2, contrast=0.2, saturation=0.2, hue=0.1, transpose=True)
 
 
 @pytest.fixture(scope="module")
@@ -31,17 +33,19 @@ def test_the_augmented_residual_is_that_of_the_augmented_image(muted):
         np.testing.assert_array_equal(example["mixed"], example["target"])
 
 
-def test_crop_and_flips_apply_alike_to_images_and_priors(muted):
+@pytest.mark.parametrize(("transpose", "orientations"), [(False, 4), (True, 8)])
+def test_crop_and_flips_apply_alike_to_images_and_priors(muted, transpose, orientations):
     sample, flips = muted["blended/a.png"], set()
-    for seed in range(20):
-        change = Augmentation.draw(sample.shape, 96, DataSettings(), np.random.default_rng(seed))
-        example = change.apply(sample, with_priors=True)
-        flips.add(directions := (-1 if change.flip_rows else 1, -1 if change.flip_columns else 1))
+    for seed in range(60):
+        change = Augmentation.draw(sample.shape, 96, DataSettings(transpose=transpose), np.random.default_rng(seed))
+        example = change.apply(read_images(sample, with_priors=True))
+        directions = (-1 if change.flip_rows else 1, -1 if change.flip_columns else 1)
+        flips.add((directions, change.transpose))
         whole = {"mixed": sample.mixed / 255, "intensity": sample.intensity[..., None], "residual": sample.residual}
         for name, image in whole.items():
             expected = image[change.top :, change.left :][:96, :96][:: directions[0], :: directions[1]]
-            np.testing.assert_allclose(example[name], expected, atol=1e-6)
-    assert len(flips) == 4
+            np.testing.assert_allclose(example[name], expected.swapaxes(0, int(change.transpose)), atol=1e-6)
+    assert len(flips) == orientations
 
 
 def test_an_example_follows_from_the_seed_and_its_index(muted):
@@ -49,6 +53,21 @@ def test_an_example_follows_from_the_seed_and_its_index(muted):
         return Crops([muted], JITTER, seed, with_priors=True)(index)["mixed"].tobytes()
 
     assert mixed(0, 5) == mixed(0, 5) and len({mixed(0, 5), mixed(0, 6), mixed(1, 5)}) == 3
+
+
+@pytest.mark.parametrize("with_priors", [False, True])
+def test_the_cache_saves_reads_within_its_limit_and_changes_no_example(muted, pairs_store, monkeypatch, with_priors):
+    stores = [muted, open_store(pairs_store)]
+
+    def load(cache_gb):
+        monkeypatch.setattr(data, "read_images", reads := Mock(wraps=read_images))
+        crops = Crops(stores, DataSettings(crop=32, transpose=True, hue=0.1, cache_gb=cache_gb), 0, with_priors)
+        return [crops(index) for index in range(60)], reads.call_count
+
+    (plain, every), (partly, some), (cached, once) = load(0), load(5e-4), load(1)
+    assert every == 60 > some > once == sum(map(len, stores))
+    np.testing.assert_equal(partly, plain)
+    np.testing.assert_equal(cached, plain)
 
 
 @pytest.mark.parametrize(("weights", "share"), [((), 4 / 9), ((3, 1), 1 / 8), ((0, 1), 1 / 2)])

@@ -25,6 +25,15 @@ def sample_norm(width: int) -> nn.Module:
     return nn.GroupNorm(width, width)
 
 
+def keep_signal(network: nn.Module) -> None:
+    """He initialisation. With no norm, the default would fade out over many layers."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        elif isinstance(layer, nn.ConvTranspose2d):  # Its windows do not overlap, and no ReLU follows.
+            nn.init.normal_(layer.weight, std=layer.in_channels**-0.5)
+
+
 class Encoder(nn.Module):
     """VGG-19's shape. Gives each level's features, finest first."""
 
@@ -33,9 +42,8 @@ class Encoder(nn.Module):
         self.levels = nn.ModuleList()
         for before, width, depth in zip((channels, *config.widths), config.widths, config.depths, strict=False):
             convolutions = [nn.Conv2d(width if layer else before, width, 3, padding=1) for layer in range(depth)]
-            for convolution in convolutions:  # With no norm, the default would fade out over 16 layers.
-                nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
             self.levels.append(nn.Sequential(*(part for one in convolutions for part in (one, nn.ReLU(inplace=True)))))
+        keep_signal(self)
 
     def forward(self, image: Tensor) -> list[Tensor]:
         features: list[Tensor] = []
@@ -92,6 +100,8 @@ class Decoder(nn.Module):
                 DecoderBlock(before, widths[level], after, config.depths[level], guided, config.normalised)
             )
             before = after
+        if not config.normalised:
+            keep_signal(self.blocks)
         self.head = nn.Conv2d(before, 6 if guided and config.unveil else 3, 1)
         self.checkpointed = False
 
