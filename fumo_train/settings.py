@@ -151,7 +151,7 @@ PRESETS: dict[tuple[Kind, Preset], Layer] = {
         "refine": {"width": 16, "encoder_blocks": [1, 1, 2], "decoder_blocks": [1, 1, 1], "lpips": 0, "decibels": 0.1},
     },
     ("ragnet", "small"): {
-        "train": _SHORT | {"steps": 14_000, "batch": 16, "learning_rate": 2e-3, "weight_decay": 0.05, "clip_norm": 10},
+        "train": _SHORT | {"steps": 25_000, "batch": 16, "learning_rate": 2e-3, "weight_decay": 0.15, "clip_norm": 10},
         "data": {"transpose": True, "cache_gb": 1.5},
         "ragnet": {
             "widths": [16, 16, 32, 48, 64],
