@@ -39,7 +39,7 @@ class Augmentation:
         saturate = (1 + saturation) * np.eye(3) - saturation * LUMA
         turn_hue = cv2.Rodrigues(np.full(3, 2 * np.pi * hue / np.sqrt(3)))[0]  # About the grey axis.
         colour = (1 + brightness) * turn_hue @ saturate
-        transpose = settings.transpose and rng.random() < 0.5
+        transpose = settings.flip and settings.transpose and rng.random() < 0.5
         return cls(top, left, side, crop, bool(flip_rows), bool(flip_columns), transpose, colour, 1 + contrast)
 
     def cut(self, image: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ class DataSettings(Table, frozen=True):
     crop: Annotated[int, Meta(ge=16, multiple_of=16)] | None = None  # By default the most that fits, up to 128.
     short_sides: tuple[Count, Count] | None = None  # Crop as if resized to a short side in this range.
     flip: bool = True
-    transpose: bool = False
+    transpose: bool = False  # With `flip`: the four sideways orientations too.
     brightness: Share = 0.0
     contrast: Share = 0.0
     saturation: Share = 0.0

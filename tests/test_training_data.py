@@ -33,11 +33,13 @@ def test_the_augmented_residual_is_that_of_the_augmented_image(muted):
         np.testing.assert_array_equal(example["mixed"], example["target"])
 
 
-@pytest.mark.parametrize(("transpose", "orientations"), [(False, 4), (True, 8)])
-def test_crop_and_flips_apply_alike_to_images_and_priors(muted, transpose, orientations):
+@pytest.mark.parametrize(("flip", "transpose", "orientations"), [(True, False, 4), (True, True, 8), (False, True, 1)])
+def test_crop_and_flips_apply_alike_to_images_and_priors(muted, flip, transpose, orientations):
     sample, flips = muted["blended/a.png"], set()
     for seed in range(60):
-        change = Augmentation.draw(sample.shape, 96, DataSettings(transpose=transpose), np.random.default_rng(seed))
+        change = Augmentation.draw(
+            sample.shape, 96, DataSettings(flip=flip, transpose=transpose), np.random.default_rng(seed)
+        )
         example = change.apply(read_images(sample, with_priors=True))
         directions = (-1 if change.flip_rows else 1, -1 if change.flip_columns else 1)
         flips.add((directions, change.transpose))
