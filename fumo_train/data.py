@@ -55,8 +55,9 @@ def require_same_priors(stores: Sequence[Store]) -> None:
             )
 
 
-def choose_crop(stores: Sequence[Store], settings: DataSettings) -> int:
-    sides = {store.path: min(map(min, _shapes(store))) for store in stores}
+def choose_crop(shapes: dict[Path, set[Shape]], settings: DataSettings) -> int:
+    """`shapes` has the sizes of each store's samples, by the store's path."""
+    sides = {path: min(map(min, sizes)) for path, sizes in shapes.items()}
     path, side = min(sides.items(), key=lambda item: item[1])
     crop = settings.crop or max(16, min(_DEFAULT_CROP, side // 16 * 16))
     if crop > side:
@@ -97,8 +98,9 @@ class Crops:
     def __init__(self, stores: Sequence[Store], settings: DataSettings, seed: int, with_priors: bool) -> None:
         self.stores, self.settings, self.seed = stores, settings, seed
         self.shares = store_shares([len(store) for store in stores], settings.weights)
-        self.crop = choose_crop(stores, settings)
-        largest = _MOST_CHANNELS * max(math.prod(shape) for store in stores for shape in _shapes(store))
+        shapes = {store.path: _shapes(store) for store in stores}
+        self.crop = choose_crop(shapes, settings)
+        largest = _MOST_CHANNELS * max(math.prod(shape) for sizes in shapes.values() for shape in sizes)
         self._read = functools.lru_cache(int(settings.cache_gb * 1e9 / largest))(
             lambda store, sample_id: read_images(stores[store][sample_id], with_priors)
         )
