@@ -1,6 +1,5 @@
 """The `fumo` command. Each subcommand is one call of a documented function, imported only when it runs."""
 
-import atexit
 import gc
 import json
 import logging
@@ -8,12 +7,14 @@ import os
 import re
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from tqdm import tqdm
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import fumo_priors
 import fumo_train
@@ -32,6 +33,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of an option that is given twice, only the last would count."""
+        for option, count in Counter(self.make_parser(ctx).parse_args(args=list(args))[2]).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise FumoError(f"{option.opts[0]} is given {count} times, and this command takes one.")
+        return super().parse_args(ctx, args)
+
+
+command = app.command(cls=_Command)
 
 
 def _output(metavar: str, description: str) -> Any:
@@ -57,7 +70,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Config = Annotated[Path | None, Option(metavar="TOML", help="Further settings; see manifests/.")]
 
 
-@app.command()
+@command
 def demo(
     output: Annotated[Path, _output("DIR", "Where its files go.")] = Path("fumo-demo"),
     train: Annotated[bool, Option("--train", help="Go on to train, remove and evaluate.")] = False,
@@ -72,7 +85,7 @@ def demo(
     _say(f"\nOpen the report: {result.report}")
 
 
-@app.command()
+@command
 def manifest(
     output: Annotated[Path, _output("FILE", "The manifest to write (.jsonl).")],
     source: Annotated[Path | None, Argument(metavar="[FOLDER]", help=SOURCE_HELP)] = None,
@@ -84,7 +97,7 @@ def manifest(
     ] = 0.0,
     seed: Seed = 0,
     unpaired: Annotated[bool, Option("--unpaired", help="Take every image as a photo of its own.")] = False,
-    split_real: Annotated[bool, Option(help="Put Real's published test pairs in NAME.test.jsonl.")] = True,
+    split_real: Annotated[bool, Option(help="Put a dataset's own test pairs in NAME.test.jsonl.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace manifests that differ.")] = False,
 ) -> None:
     """Pair up a dataset, and split it by scene."""
@@ -98,11 +111,11 @@ def manifest(
         overwrite=overwrite,
     )
     for path, count in result.written.items():
-        _say(f"{path}: {counted(count, 'sample')}")
+        _say(f"{path}: {counted(count, 'sample')}, {result.paired[path]:,} paired")
     _finish(result.failures)
 
 
-@app.command()
+@command
 def synth(
     photos: Annotated[Path, Argument(metavar="PHOTOS", help="Photos without reflections.")],
     output: Annotated[Path, _output("DIR", "Where the pairs and their manifest go.")],
@@ -120,7 +133,7 @@ def synth(
     _finish(result.failures)
 
 
-@app.command()
+@command
 def precompute(
     output: Annotated[str, _output("STORE", "The Zarr store to create or continue.")],
     sources: Annotated[list[Path] | None, Argument(metavar="SOURCE...", help=SOURCE_HELP)] = None,
@@ -147,6 +160,8 @@ def precompute(
         bool, Option("--import-priors", help="Take the manifest's .npy `prior` files in place of scoring.")
     ] = False,
     verify: Annotated[bool, Option("--verify", help="First read the store back, and redo what is damaged.")] = False,
+    add: Annotated[bool, Option("--add", help="Keep the store's sources that share photos with these.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Make the store list exactly these sources.")] = False,
     mixed: Mixed = None,
     target: Target = None,
     reflection: Reflection = None,
@@ -166,15 +181,24 @@ def precompute(
         config=config,
         import_priors=import_priors,
         verify=verify,
+        add=add,
+        replace=replace,
     )
+    counts, names = result.sources.values(), Counter(Path(origin).name for origin in result.sources)
+    by_source = [
+        f"{Path(origin).name if names[Path(origin).name] == 1 else origin} {count.samples:,}"
+        for origin, count in result.sources.items()
+    ]
+    by_source[10:] = [f"and {len(by_source) - 10:,} more"] if len(by_source) > 10 else []
     _say(
-        f"{output}: {result.complete:,} of {counted(result.samples, 'sample')} complete "
-        f"(this run scored {result.scored:,} and mapped {result.mapped:,})"
+        f"{output}: {sum(one.complete for one in counts):,} of {counted(sum(one.samples for one in counts), 'sample')} "
+        f"complete, {sum(one.paired for one in counts):,} paired (by source: {', '.join(by_source)}; "
+        f"this run scored {result.scored:,} and mapped {result.mapped:,})"
     )
     _finish(result.failures)
 
 
-@app.command()
+@command
 def inspect(
     store: StorePath,
     ids: Annotated[list[str] | None, Argument(metavar="[ID...]", help="Samples to describe and draw.")] = None,
@@ -195,17 +219,17 @@ def inspect(
     raise typer.Exit(1 if summary["damaged"] else 0)
 
 
-@app.command()
+@command
 def export(
     store: StorePath, output: Annotated[Path, _output("DIR", "Where the files go.")], workers: Workers = None
 ) -> None:
     """Write .npy priors and JSONL for the FUMO authors' scripts."""
     result = fumo_priors.export_store(store, output, workers=workers)
-    _say(f"{result.manifest}: {counted(result.exported, 'sample')}")
+    _say(f"{result.manifest}: {counted(result.exported, 'sample')}, {result.paired:,} paired")
     _finish(result.failures)
 
 
-@app.command()
+@command
 def train(
     kind: Annotated[Literal["coarse", "refine", "ragnet", "scorer"], Argument(help="What to train.")],
     priors: Annotated[list[str], Option(metavar="STORE...", help="The stores to train from.")],
@@ -229,6 +253,9 @@ def train(
     allow_light: Annotated[
         bool, Option("--allow-light", help="Let the paper preset train on priors that are not the paper's.")
     ] = False,
+    allow_overlap: Annotated[
+        bool, Option("--allow-overlap", help="Validate on samples that overlap the training stores.")
+    ] = False,
 ) -> None:
     """Train a FUMO stage, RAGNet or a light scorer from stores."""
     try:
@@ -249,14 +276,16 @@ def train(
         base=base,
         teacher=teacher,
         allow_light=allow_light,
+        allow_overlap=allow_overlap,
     )
     if _is_first_process():
         figures = "".join(f"\n  {name} {value:.4f}" for name, value in result.validation.items())
-        _say(f"{output}: saved at step {result.step:,} of {result.steps:,}{figures}")
+        skipped = f", with {counted(result.skipped, 'step')} skipped as not finite" if result.skipped else ""
+        _say(f"{output}: saved at step {result.step:,} of {result.steps:,}{skipped}{figures}")
     raise typer.Exit(130 if result.step < result.steps else 0)
 
 
-@app.command()
+@command
 def remove(
     model: Annotated[Path, Option(metavar="RUN", help="A run, or RUN/best.safetensors for its best weights.")],
     output: Annotated[Path, _output("DIR", "Where the results go, as <relative name>.png.")],
@@ -271,6 +300,7 @@ def remove(
     precision: Annotated[
         Literal["auto", "bfloat16", "float32"], Option(help="Auto is bfloat16 where the hardware has it.")
     ] = "auto",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace files that are in a result's way.")] = False,
     backend: Backend = None,
     server: Server = None,
     config: Config = None,
@@ -288,6 +318,7 @@ def remove(
         compare=compare,
         size=size,
         precision=precision,
+        overwrite=overwrite,
         backend=backend,
         server=server,
         config=config,
@@ -296,7 +327,7 @@ def remove(
     _finish(result.failures)
 
 
-@app.command()
+@command
 def evaluate(
     outputs: Annotated[Path, Argument(metavar="OUTPUTS", help="A folder of any method's results.")],
     truth: Annotated[Path | None, Option(metavar="SOURCE", help="The pairs: a folder or a manifest.")] = None,
@@ -304,7 +335,8 @@ def evaluate(
         Literal["rgb", "per-channel", "multiple-of-32"], Option(help="How PSNR is taken, and at what size.")
     ] = "rgb",
     metrics: Annotated[str, Option(metavar="NAME,...", help="Also any of lpips, clipiqa and musiq.")] = "",
-    size: Annotated[int | None, Option(metavar="N", min=8, help="Score at this short side.")] = None,
+    size: Annotated[int | None, Option(metavar="N", help="Score at this short side.")] = None,
+    pattern: Annotated[str, Option(metavar="TEXT", help="An output's name, such as '{name}_output'.")] = "{name}",
     as_json: Json = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, by image and by dataset.")] = False,
     per_image: Annotated[bool, Option("--per-image", help="Give each image a row in the table.")] = False,
@@ -314,9 +346,11 @@ def evaluate(
     """Score results against the truth, beside the untouched input."""
     from fumo_train import evaluation
 
+    if as_json and as_csv:
+        raise FumoError("--json and --csv exclude each other.")
     source = _sources([truth] if truth else [], mixed, target, None)[0]
     names = metrics.lower().replace("-", "").replace(",", " ").split()
-    scores = fumo_train.evaluate(outputs, source, protocol=protocol, metrics=names, size=size)
+    scores = fumo_train.evaluate(outputs, source, protocol=protocol, metrics=names, size=size, pattern=pattern)
     if as_json:
         print(json.dumps(scores, indent=2))
     else:
@@ -379,9 +413,8 @@ def _with_priors_repeated(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    # Searching torch's millions of objects for cycles, while importing and at exit, takes a quarter of the start-up.
+    # Searching torch's millions of objects for cycles while importing takes a quarter of the start-up.
     gc.set_threshold(700, 10, 1000)
-    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
@@ -390,6 +423,9 @@ def main() -> None:
         app(_with_priors_repeated(sys.argv[1:]), prog_name="fumo")
     except FumoError as error:
         log.error(f"Error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        log.error("Error: out of memory. Use a smaller size, batch or number of workers.")
         sys.exit(2)
     except OSError as error:
         log.error(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))

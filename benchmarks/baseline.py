@@ -5,6 +5,7 @@ import random
 import cv2
 import numpy as np
 import torch
+from diffusers.models.attention_processor import AttnProcessor2_0
 from PIL import Image
 from torch import nn
 from torch.nn import functional as F
@@ -99,6 +100,19 @@ class Coarse:
         self.control.controlnet_cond_embedding = _NoPixelBranch()
         self.control.controlnet_down_blocks = nn.ModuleList(nn.Identity() for _ in range(12))
         self.control.controlnet_mid_block = nn.Identity()
+
+    def __enter__(self):
+        """Meanwhile the networks have diffusers' own attention and torch's own memory layout."""
+        self._ours = next(iter(self.unet.attn_processors.values()))
+        for network in (self.unet, self.control):
+            network.set_attn_processor(AttnProcessor2_0())
+        for network in (self.vae, self.unet, self.control):
+            nn.Module.to(network, memory_format=torch.contiguous_format)
+        return self
+
+    def __exit__(self, *_):
+        for network in (self.unet, self.control):
+            network.set_attn_processor(self._ours)
 
     def encode(self, image):
         with torch.no_grad():

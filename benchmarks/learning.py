@@ -47,7 +47,9 @@ def main(work, real, names):
         minutes, core_minutes = (time.perf_counter() - began[0]) / 60, (time.process_time() - began[1]) / 60
         print(f"{name}: trained in {minutes:.1f} minutes, {core_minutes:.1f} core-minutes")
         for test, source in tests.items():
-            remove(source, run, work / "outputs" / name / test, priors=work / f"{test}.zarr")
+            remove(
+                source, run, work / "outputs" / name / test, priors=None if name == "ragnet" else work / f"{test}.zarr"
+            )
             scores = evaluate(work / "outputs" / name / test, source)
             figures = (f"{one['psnr']:.2f} dB, SSIM {one['ssim']:.3f}" for one in (scores, scores["input"]))
             print(f"  {test}: {'; the input has '.join(figures)}", flush=True)

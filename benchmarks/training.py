@@ -86,8 +86,8 @@ def one_batch(store, kind, crop):
 
 def coarse_step(model, store, prompt):
     settings, crops, batch, plain = one_batch(store, "coarse", CROP if ON_GPU else 128)
-    theirs = baseline.Coarse(model.to(DEVICE, memory_format=torch.contiguous_format))
-    slow = time_their_steps(model.parameters(), lambda: theirs.loss(*plain, prompt()), clip=True)
+    with baseline.Coarse(model.to(DEVICE)) as theirs:
+        slow = time_their_steps(model.parameters(), lambda: theirs.loss(*plain, prompt()), clip=True)
     objective = CoarseObjective(model, crops, None, settings)
     report("Coarse step", slow, time_our_steps(objective, batch))
     if ON_GPU:
@@ -98,8 +98,7 @@ def coarse_step(model, store, prompt):
 
 def refine_step(model, store, prompt):
     settings, crops, batch, (mixed, target, prior) = one_batch(store, "refine", CROP)
-    coarse, refiner, lpips = baseline.Coarse(model), baseline.refiner().to(DEVICE), Lpips().to(DEVICE)
-    model.to(memory_format=torch.contiguous_format)
+    refiner, lpips = baseline.refiner().to(DEVICE), Lpips().to(DEVICE)
 
     def their_loss(stacked):
         result = refiner(stacked).float()
@@ -108,9 +107,10 @@ def refine_step(model, store, prompt):
     def stack():
         return coarse.refiner_input(mixed, prior, prompt())
 
-    stacked = stack()
-    slow_alone = time_their_steps(refiner.parameters(), lambda: their_loss(stacked), clip=False)
-    slow = time_their_steps(refiner.parameters(), lambda: their_loss(stack()), clip=False) if ON_GPU else {}
+    with baseline.Coarse(model) as coarse:
+        stacked = stack()
+        slow_alone = time_their_steps(refiner.parameters(), lambda: their_loss(stacked), clip=False)
+        slow = time_their_steps(refiner.parameters(), lambda: their_loss(stack()), clip=False) if ON_GPU else {}
     objective = RefineObjective(new_refined_model(model, settings.refine), crops, None, settings)
     if ON_GPU:
         report("Refine step, with the frozen stage", slow, time_our_steps(objective, batch))
@@ -123,8 +123,7 @@ def refine_step(model, store, prompt):
 def removal(model, store, pairs, folder):
     """Both sides get the intensity ready-made, and the same working size."""
     rows = read_lines(export_store(store.path, folder / "export").manifest)
-    coarse, refiner = baseline.Coarse(model), baseline.refiner().to(DEVICE)
-    model.to(memory_format=torch.contiguous_format)
+    refiner = baseline.refiner().to(DEVICE)
     size = store[store.ids[0]].shape[::-1]
 
     @torch.no_grad()
@@ -135,8 +134,9 @@ def removal(model, store, pairs, folder):
             result = refiner(coarse.refiner_input(mixed, prior, model.prompt)).clamp(0, 1)
             Image.fromarray((255 * result[0]).permute(1, 2, 0).byte().cpu().numpy()).save(folder / "theirs.png")
 
-    theirs(rows[: 1 if ON_GPU else 0])
-    slow, fast = {"float32": seconds(lambda: theirs(rows)) / len(rows)}, {}
+    with baseline.Coarse(model) as coarse:
+        theirs(rows[: 1 if ON_GPU else 0])
+        slow, fast = {"float32": seconds(lambda: theirs(rows)) / len(rows)}, {}
     # A one-step run supplies the description; the full-size model then takes the place of its own.
     train(
         "coarse",

@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from .errors import DamagedStore as DamagedStore
     from .errors import FumoError as FumoError
     from .export import export_store as export_store
+    from .manifest_job import make_manifest as make_manifest
     from .pipeline import precompute as precompute
     from .report.inspection import inspect_store as inspect_store
     from .sources import Folders as Folders
-    from .splits import make_manifest as make_manifest
     from .store.reader import Sample as Sample
     from .store.reader import Store as Store
     from .store.reader import open_store as open_store
@@ -24,7 +24,7 @@ _MODULES = {
     "Store": "store.reader",
     "export_store": "export",
     "inspect_store": "report.inspection",
-    "make_manifest": "splits",
+    "make_manifest": "manifest_job",
     "open_store": "store.reader",
     "precompute": "pipeline",
 }

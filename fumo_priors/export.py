@@ -11,7 +11,7 @@ import numpy as np
 
 from .errors import BadInput, FumoError
 from .files import claim_folder, local_output, write_whole
-from .images import encode, is_plain, read_bytes, read_image
+from .images import decode, encode, open_picture, read_image
 from .imported import read_prior
 from .maps import intensity_map, require_guided_filter
 from .progress import progress_bar
@@ -29,6 +29,7 @@ _RECORD = "export.json"
 class ExportResult:
     manifest: Path
     exported: int
+    paired: int
     failures: dict[str, str]  # The cause, by id.
 
 
@@ -58,7 +59,7 @@ def export_store(store: str | Path, output: str | Path, *, workers: int | None =
         if row.id not in opened
     }
     failures |= {row.id: result for row, result in zip(rows, results, strict=True) if isinstance(result, str)}
-    return ExportResult(folder / "priors.jsonl", len(lines), failures)
+    return ExportResult(folder / "priors.jsonl", len(lines), sum("image" in line for line in lines), failures)
 
 
 class _Exporter:
@@ -93,12 +94,12 @@ class _Exporter:
 
     def _image(self, content: str, sample_id: str) -> str:
         source = self._source(content, sample_id)
-        read_bytes(source, content)
-        if is_plain(source):
+        picture = open_picture(source, content)
+        if picture.is_plain:
             return source
         copy = self.folder / "images" / f"{content}.png"
         if not copy.exists():
-            write_whole(copy, encode(read_image(source, content)))
+            write_whole(copy, encode(decode(picture)))
         return str(copy)
 
     def _source(self, content: str, sample_id: str = "") -> str:

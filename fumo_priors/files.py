@@ -5,10 +5,10 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
@@ -20,6 +20,15 @@ PARTIAL_PREFIX = ".fumo-"
 def is_remote(path: object) -> bool:
     """Whether it is the `UPath` of a store on object storage, where a write is whole by itself."""
     return not isinstance(path, str | Path)
+
+
+def exists(path: Path) -> bool:
+    """`Path.exists` takes some I/O errors for absence. Wherever absence lets us delete, they must be raised."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def write_whole(path: Path, data: bytes | Iterable[bytes], durable: bool = False) -> None:
@@ -76,10 +85,22 @@ def local_output(path: str | Path) -> Path:
     return Path(path).expanduser().resolve()
 
 
+def replaceable(path: str | Path, suffixes: tuple[str, ...], is_ours: Callable[[IO[bytes]], bool]) -> Path:
+    """`local_output` for one file, which must be new or be what the same command wrote before."""
+    file = local_output(path)
+    if file.suffix.lower() not in suffixes:
+        raise FumoError(f"{path} must end in {' or '.join(suffixes)}.")
+    if exists(file):
+        with file.open("rb") as opened:
+            if not is_ours(opened):
+                raise FumoError(f"{path} exists and was not made by this command. Name another file.")
+    return file
+
+
 def is_vacant(folder: Path) -> bool:
     """Whether it is absent, or a folder with nothing but what a killed start left behind."""
     if not folder.is_dir():
-        return not folder.exists()
+        return not exists(folder)
     return all(child.name.startswith(PARTIAL_PREFIX) for child in folder.iterdir())
 
 
@@ -90,7 +111,7 @@ def claim_folder(folder: Path, record_name: str, record: dict[str, Any]) -> dict
         write_whole(path, json.dumps(record, indent=2).encode(), durable=True)
     try:
         found = dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, RecursionError):
         raise FumoError(f"{folder} exists and was not made by this command. Name a new or an empty folder.") from None
     wanted = json.loads(json.dumps(record))
     if changed := [

@@ -3,13 +3,16 @@
 import logging
 import math
 import os
+import signal
 import sys
+import threading
 import time
 import types
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import dask
@@ -155,23 +158,43 @@ def _local_cluster(workers: int) -> Iterator[LocalCluster]:
         "distributed.worker.profile.enabled": False,
         "distributed.admin.system-monitor.gil.enabled": False,
     }
-    with (
-        _main_module_hidden(),
-        dask.config.set(options),
-        LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
-            memory_limit=0,  # Results are tiny, so there is nothing to spill; parts bound the memory.
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set(options))
+        with _main_module_hidden(), _interrupts_held():
+            cluster = stack.enter_context(
+                LocalCluster(
+                    n_workers=workers,
+                    threads_per_worker=1,
+                    host="127.0.0.1",
+                    dashboard_address=None,
+                    scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+                    memory_limit=0,  # Results are tiny, so there is nothing to spill; parts bound the memory.
+                    silence_logs=logging.CRITICAL,
+                )
+            )
         # Dask has exported the workers' variables here too, which would hold the scorer to one thread.
         os.environ.clear()
         os.environ.update(environment)
         yield cluster
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Ctrl-C goes to the whole process group. Workers that start here never see it, and we see it afterwards."""
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it would lift the block.
+    caught: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGINT, handler)
+    if caught:
+        signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager

@@ -31,12 +31,12 @@ def measure(
         score_counts=np.bincount(bins, minlength=SCORE_BINS).astype("<u4").tobytes(),
         box_count=len(boxes[0]),
         box_status=boxes[1],
-        signature=_signature(grey),
+        signature=signature(grey),
     )
     if target is not None:
         target_grey = _small_grey(target)
         statistics.cells = agreement_cells(intensity, mixed, target)
-        statistics.target_signature = _signature(target_grey)
+        statistics.target_signature = signature(target_grey)
         statistics.shift = _shift(grey, target_grey, max(source_shape) / max(grey.shape))
     return statistics
 
@@ -69,7 +69,9 @@ def _small_grey(image: np.ndarray) -> np.ndarray:
     return resize(grey[: height * factor, : width * factor], (height, width))
 
 
-def _signature(grey: np.ndarray) -> bytes:
+def signature(image: np.ndarray) -> bytes:
+    """`Statistics.signature`, of (H, W, 3) uint8 RGB or (H, W) grey."""
+    grey = _small_grey(image) if image.ndim == 3 else image
     return resize(grey, (SIGNATURE_SIDE, SIGNATURE_SIDE)).tobytes()
 
 

@@ -65,3 +65,9 @@ def spread_over_labels(scores: np.ndarray) -> np.ndarray:
 def logits_of(probabilities: np.ndarray) -> np.ndarray:
     """Finite, even for a probability of zero."""
     return np.log(np.maximum(probabilities, 1e-9))
+
+
+def label_shares(logits: np.ndarray) -> np.ndarray:
+    """(patches,) how much of the model's probability fell on the five labels, for each of (..., 5) that is scored."""
+    shares = np.exp(logits.reshape(-1, len(LABELS)).astype(np.float64)).sum(axis=1)
+    return shares[~np.isnan(shares)].clip(max=1)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from .errors import FumoError
 from .files import sole_writer
@@ -16,25 +15,32 @@ from .progress import log
 from .scan import scan
 from .scorers.choice import default_model
 from .scorers.identity import head_file, identify
+from .scorers.idle import idle_settings
 from .settings import (
-    BRIGHTNESS,
     IMPORTED,
     LIGHT,
+    NEW_STORE,
     Backend,
     Layer,
     ScorerIdentity,
     Settings,
+    announce,
+    changed,
     combine,
     option_tables,
     read_config,
+    refuse_idle,
 )
-from .sources import Source, read_sources
+from .sources import Source, read_sources, unread_in
 from .stages import PrecomputeResult, Stages
+from .store.catalog import OnSharing
 from .store.contents import read_files
 from .store.location import store_path
 from .store.records import Root
-from .store.writer import Registered, Writer, existing_root, has_results
+from .store.writer import Writer, existing_root, has_results
 from .weights import keep_head
+
+Share = tuple[int, int]  # The index of a shard, and how many there are.
 
 
 def precompute(
@@ -52,6 +58,8 @@ def precompute(
     config: str | Path | Layer | None = None,
     import_priors: bool = False,
     verify: bool = False,
+    add: bool = False,
+    replace: bool = False,
 ) -> PrecomputeResult:
     """Create `store`, or continue it, with the priors of every photo in `sources`.
 
@@ -63,6 +71,8 @@ def precompute(
         raise FumoError(f"--only takes scores or maps, not {only!r}.")
     if import_priors and model:
         raise FumoError("--import-priors takes the place of a model, so leave out --model.")
+    if add and replace:
+        raise FumoError("--add and --replace exclude each other.")
     path = store_path(store)
     share = _parse_shard(shard)
     tables = read_config(config)
@@ -72,43 +82,39 @@ def precompute(
     root = root if root and has_results(path) else None  # Until then, a mistyped model binds nobody.
     recorded = msgspec.to_builtins({"scorer": root.scorer.settings, "maps": root.maps}) if root else {}
     settings = combine(Settings, recorded, tables, options)
-    listings = read_sources(sources)
-    for listing in listings:
-        _leave_out_real_test(listing)
+    listings = read_sources(sources, "training")
 
     named = bool(model or import_priors or "model" in tables.get("scorer", {}))
     identity, head = _choose_scorer(settings, root, named, sum(len(listing.entries) for listing in listings))
+    idle = idle_settings(identity, settings)
+    refuse_idle(changed(settings, combine(Settings, recorded)), idle)
+    unusual = changed(settings, combine(Settings, {"scorer": NEW_STORE}))
+    silent = (*idle, "scorer.model", "scorer.revision")
+    announce({key: value for key, value in unusual.items() if key not in silent and value is not None})
     if identity.family != IMPORTED and any(entry.prior for listing in listings for entry in listing.entries):
         log.info("The manifest names .npy priors. They are not used; --import-priors takes them.")
-    return fill_store(path, listings, identity, head, settings, only=only, share=share, verify=verify)
 
-
-def fill_store(
-    path: Path,
-    listings: list[Listing],
-    identity: ScorerIdentity,
-    head: Path | None,
-    settings: Settings,
-    *,
-    only: str | None = None,
-    share: tuple[int, int] = (0, 1),
-    verify: bool = False,
-) -> PrecomputeResult:
-    """`precompute` once everything is decided. `head` is a light scorer's file, for the store to keep."""
     require_guided_filter()
     writer = Writer(path, "{}-of-{}".format(*share), identity, settings.maps)
     with sole_writer(path, writer.name):
-        stages = _plan(writer, listings, settings, share, verify)
+        stages = _plan(writer, listings, settings, share, verify, "add" if add else "replace" if replace else "refuse")
         if head:
             keep_head(head, path)
         try:
-            return stages.run(only)
+            result = stages.run(only)
         except FumoError:
             writer.withdraw_unused_settings()
             raise
+    result.failures |= unread_in(listings)
+    others = result.sources.keys() - {listing.origin for listing in listings}
+    if only != "scores" and (behind := [o for o in others if result.sources[o].complete < result.sources[o].samples]):
+        log.warning(f"Some samples of the store's other sources are incomplete. Run precompute on {min(behind)} too.")
+    return result
 
 
-def _plan(writer: Writer, listings: list[Listing], settings: Settings, share: tuple[int, int], verify: bool) -> Stages:
+def _plan(
+    writer: Writer, listings: list[Listing], settings: Settings, share: Share, verify: bool, sharing: OnSharing
+) -> Stages:
     """The only time when every sample is in memory. Empties each listing."""
     known = read_files(writer.path)
     listed, files = scan(listings, known, with_priors=writer.root.scorer.family == IMPORTED)
@@ -116,12 +122,12 @@ def _plan(writer: Writer, listings: list[Listing], settings: Settings, share: tu
     for listing in listings:
         listing.entries.clear()
     del known
-    samples, others = writer.register(listed, files, files_are_known)
+    samples = writer.register(listed, files, files_are_known, sharing)
     index, shards = share
     ours = [sample for sample in samples if int(sample.mixed or "0", 16) % shards == index]
     paths = {file.hash: path for path, file in files.items()}
     del listed, files
-    return Stages(writer, writer.repair(verify), settings, Registered(ours, others), paths)
+    return Stages(writer, writer.repair(verify), settings, ours, paths)
 
 
 def _choose_scorer(
@@ -129,24 +135,19 @@ def _choose_scorer(
 ) -> tuple[ScorerIdentity, Path | None]:
     if root and not named and root.scorer.family == LIGHT and settings.scorer == root.scorer.settings:
         return root.scorer, None  # Its own copy of the head, whatever has become of the original.
-    scorer = settings.scorer if root or named else replace(settings.scorer, model=default_model(settings, photos))
+    scorer = (
+        settings.scorer
+        if root or named
+        else msgspec.structs.replace(settings.scorer, model=default_model(settings, photos))
+    )
     identity = identify(scorer, root.scorer if root else None, served=bool(settings.server.urls))
-    if identity.family in (LIGHT, BRIGHTNESS, IMPORTED) and (settings.server.urls or settings.run.backend != "auto"):
-        raise FumoError(f"--server and --backend are for vision-language models, which {scorer.model} is not.")
     return identity, head_file(identity.settings.model) if identity.family == LIGHT else None
 
 
-def _parse_shard(shard: str | None) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)/(\d+)", shard or "0/1")
+def _parse_shard(shard: str | None) -> Share:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard or "0/1")
     if not match or not 0 <= int(match[1]) <= int(match[2]) > 0:
-        raise FumoError(f"--shard takes I/N with I from 0 to N−1 (or from 1 to N), not {shard!r}.")
-    return int(match[1]) % int(match[2]), int(match[2])
-
-
-def _leave_out_real_test(listing: Listing) -> None:
-    if test := {entry.id for entry in listing.real_test}:
-        listing.entries = [entry for entry in listing.entries if entry.id not in test]
-        log.warning(
-            f"{listing.origin} holds the Real dataset. Leaving out its {len(test)} published test pairs; "
-            "`fumo manifest` lists them apart, or with the rest if given --no-split-real."
+        raise FumoError(
+            f"--shard takes I/N with I from 0 to N−1 (or from 1 to N) and N under a million, not {shard!r}."
         )
+    return int(match[1]) % int(match[2]), int(match[2])

@@ -8,11 +8,22 @@ from typing import Any
 from tqdm import tqdm
 
 log = logging.getLogger("fumo")
+_COUNTS = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+
+
+class _Lines:
+    """Turns a bar's redraws into plain lines, for a log file."""
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)
 
 
 def progress_bar(
     label: str, total: int | None = None, unit: str = "photo", over: Iterable[Any] | None = None, done: int = 0
 ) -> tqdm:
+    on_terminal = sys.stderr.isatty()
+    plain: dict[str, Any] = {"file": _Lines(), "bar_format": "{desc}: {percentage:.0f}% " + _COUNTS, "position": 0}
     return tqdm(
         over,
         desc=label,
@@ -20,9 +31,9 @@ def progress_bar(
         initial=done,
         unit=unit,
         disable=not log.isEnabledFor(logging.INFO) or total == 0,
-        mininterval=0.2 if sys.stderr.isatty() else 10,  # A batch job's log keeps every redraw.
+        mininterval=0.2 if on_terminal else 30,
         smoothing=0.05,  # Results arrive in bursts.
-        dynamic_ncols=True,
+        **{"dynamic_ncols": True} if on_terminal else plain,
     )
 
 

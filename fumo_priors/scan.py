@@ -1,11 +1,12 @@
 """From a listing's paths to content hashes and sizes, reading only the files that have changed."""
 
+import io
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+from .decoder import Picture
 from .errors import BadInput
-from .images import content_hash, read_shape
+from .images import content_hash, read_bytes
 from .imported import prior_shape
 from .manifest import Entry, Listing
 from .patches import Shape
@@ -30,9 +31,10 @@ def scan(
         if problem := problem or _unequal_sizes({role: files[path] for role, path in named.items()}):
             return SampleRow(entry.id, 0, problem=problem)
         hashes = {role: files[path].hash for role, path in named.items()}
-        return SampleRow(entry.id, 0, files[entry.mixed].shape, group=entry.group or "", **hashes)
+        labels = {"group": entry.group or "", "cut_from": entry.cut_from or ""}
+        return SampleRow(entry.id, 0, files[entry.mixed].shape, **labels, **hashes)
 
-    return {listing.origin: [row(entry) for entry in listing.entries] for listing in listings}, files
+    return {listing.origin: [row(entry) for entry in listing.entries] for listing in listings if listing.entries}, files
 
 
 def _read_files(
@@ -72,16 +74,9 @@ def _stamp(path: str) -> str | None:
 
 
 def _read_file(path: str, role: str) -> FileRow:
-    stamp = _stamp(path)
-    try:
-        with Path(path).open("rb") as file:
-            shape = prior_shape(file, path) if role == "prior" else read_shape(file, path)
-            file.seek(0)
-            return FileRow(stamp or "", content_hash(file), shape)
-    except FileNotFoundError:
-        raise BadInput(f"{path} is missing") from None
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    stamp, data = _stamp(path), read_bytes(path)
+    shape = prior_shape(io.BytesIO(data), path) if role == "prior" else Picture(data, path).shape
+    return FileRow(stamp or "", content_hash(data), shape)
 
 
 def _unequal_sizes(files: dict[str, FileRow]) -> str | None:

@@ -7,20 +7,24 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .errors import BadInput
+import numpy as np
+
+from .errors import BadInput, FumoError
 from .evidence import Evidence
 from .images import read_image
-from .patches import Shape, grid_shape, patch_size
+from .patches import Shape, grid_shape, label_shares, patch_size
 from .progress import counted, progress_bar
-from .scorers import Scorer
-from .settings import Settings
+from .scorers import Scorer, load_scorer
+from .settings import ScorerIdentity, Settings
 from .store.arrays import read_evidence, write_evidence
-from .store.records import EvidenceRow
+from .store.contents import Contents
+from .store.records import EvidenceRow, Root
 from .store.snapshot import Located
 
 _PIXELS_IN_FLIGHT = 400_000_000
 _PART_PHOTOS = 1024
 _TICK_SECONDS = 0.25
+_PATCHES_TO_JUDGE = 32
 
 
 @dataclass(slots=True)
@@ -28,7 +32,7 @@ class Photo:
     hash: str
     path: str
     shape: Shape
-    earlier: Located[EvidenceRow] | None  # What an interrupted run got of it.
+    earlier: Located[EvidenceRow] | None = None  # What an interrupted run got of it.
 
     @property
     def pixels(self) -> int:
@@ -41,12 +45,16 @@ Outcomes = dict[str, Located[EvidenceRow] | str]
 
 def score(
     photos: Callable[[], Iterator[Photo]],
-    load_scorer: Callable[[], Scorer],
+    start_scorer: Callable[[], Scorer],
     folder: Path,
     writer: str,
     settings: Settings,
+    least_label_share: float = 0.0,
 ) -> Generator[Outcomes]:
-    """Score `photos()` into `folder`. Yields several times a second, so that the caller can do other work."""
+    """Score `photos()` into `folder`. Yields several times a second, so that the caller can do other work.
+
+    Nothing is committed until the first patches show that the labels get `least_label_share` of the probability.
+    """
     unreadable = 0
     for photo in photos():  # Files that failed last time must not cost a model's start-up every time.
         try:
@@ -57,9 +65,10 @@ def score(
             yield {photo.hash: str(error)}
     else:
         return
-    scorer = load_scorer()
+    scorer = start_scorer()
     with ThreadPoolExecutor(scorer.photos_in_flight, "score") as pool:
         job = _ScoreJob(scorer, pool, lambda: itertools.islice(photos(), unreadable, None), folder, writer, settings)
+        job.unproven_share = least_label_share
         try:
             while job.photos_left or job.running:
                 yield job.tick()
@@ -67,6 +76,7 @@ def score(
             scorer.close()
             last = job.checkpoint()
             job.bar.close()
+    job.judge(least_patches=1)
     yield last
 
 
@@ -85,6 +95,7 @@ class _ScoreJob:
         self.running: dict[Future[None], tuple[Photo, Evidence]] = {}
         self.ended: dict[str, Evidence] = {}  # Since the last checkpoint.
         self.saved_left: dict[str, int] = {}  # The queries left in each open photo's last saved state.
+        self.unproven_share = 0.0  # The share that the labels have yet to be seen to get.
         self.answered = 0  # The queries of all ended photos.
         # The first checkpoints come early, so that the maps start early.
         self.interval = min(2.0, settings.run.checkpoint_seconds)
@@ -106,6 +117,7 @@ class _ScoreJob:
                 outcomes[photo.hash] = str(error)
         self._start_photos()
         self._show_progress()
+        self.judge(_PATCHES_TO_JUDGE)
         if time.monotonic() - self.last_checkpoint >= self.interval or len(self.ended) >= _PART_PHOTOS:
             self.interval = min(2 * self.interval, self.settings.run.checkpoint_seconds)
             outcomes |= self.checkpoint()
@@ -114,6 +126,8 @@ class _ScoreJob:
     def checkpoint(self) -> Outcomes:
         """Commit all that is new, partly scored photos too: on a slow scorer, one photo takes minutes."""
         self.last_checkpoint = time.monotonic()
+        if self._is_share_low(least_patches=1):  # It would bind the store to this prompt.
+            return {}
         live = {photo.hash: evidence for photo, evidence in self.running.values()}
         now = self.ended | {key: replace(one, logits=one.logits.copy()) for key, one in live.items()}
         news = {key: one for key, one in now.items() if one.queries_left < self.saved_left[key]}
@@ -121,6 +135,25 @@ class _ScoreJob:
         self.ended = {}
         rows = write_evidence(self.folder, self.writer, news) if news else []
         return {located.row.mixed: located for located in rows if located.row.queries_left == 0}
+
+    def judge(self, least_patches: int) -> None:
+        if self._is_share_low(least_patches):
+            raise FumoError(
+                f"The model gives the five labels only {self._shares().mean():.1%} of its probability, so it would "
+                "begin its answer with another word, and its scores would mean little. Nothing was stored. Change "
+                "`patch_prompt` under [scorer] or the model, or lower `least_label_share` under [run] to go on."
+            )
+
+    def _is_share_low(self, least_patches: int) -> bool:
+        if not self.unproven_share or len(shares := self._shares()) < least_patches:
+            return False
+        is_low = bool(shares.mean() < self.unproven_share)
+        self.unproven_share *= is_low
+        return is_low
+
+    def _shares(self) -> np.ndarray:
+        so_far = [*self.ended.values(), *(evidence for _, evidence in self.running.values())]
+        return np.concatenate([[], *(label_shares(evidence.logits) for evidence in so_far)])
 
     def _start_photos(self) -> None:
         pixels = sum(photo.pixels for photo, _ in self.running.values())
@@ -145,3 +178,22 @@ class _ScoreJob:
             return photo.earlier.row.queries_left
         rows, columns = grid_shape(photo.shape, patch_size(photo.shape, self.settings.scorer))
         return rows * columns + 1
+
+
+def score_apart(
+    photos: list[Photo], folder: Path, identity: ScorerIdentity, settings: Settings, home: Path
+) -> tuple[dict[str, Located[EvidenceRow]], dict[str, str]]:
+    """The evidence of some photos and the causes of failures, by hash, for a job that needs no store.
+
+    `folder` keeps the evidence for a rerun, and no record of any path. `home` is as for `load_scorer`.
+    """
+    root = Root.of(identity, settings.maps)
+    before = Contents(folder, root=root)
+    distinct = {photo.hash: replace(photo, earlier=before.evidence.get(photo.hash)) for photo in photos}
+    waiting = [photo for photo in distinct.values() if photo.hash not in before.scored]
+    ticks = score(
+        waiting.__iter__, lambda: load_scorer(identity, settings, home), before.evidence_folder, "0", settings
+    )
+    outcomes = {key: outcome for some in ticks for key, outcome in some.items()}
+    causes = {key: outcome for key, outcome in outcomes.items() if isinstance(outcome, str)}
+    return before.evidence | {key: one for key, one in outcomes.items() if not isinstance(one, str)}, causes

@@ -19,9 +19,9 @@ from .score_job import Photo, score
 from .scorers import load_scorer
 from .settings import Settings
 from .store.contents import failure_key
-from .store.records import EvidenceIndex, EvidenceRow, Marker, SampleRow, read_record
+from .store.records import Catalog, EvidenceIndex, EvidenceRow, Marker, SampleRow, read_record
 from .store.snapshot import Coverage, Located, locate_evidence
-from .store.writer import Registered, Writer
+from .store.writer import Writer
 
 if TYPE_CHECKING:
     from .map_job import MapJob
@@ -31,8 +31,17 @@ _IMAGE_BYTES, _PRIOR_BYTES = 2.6, 1.0
 
 
 @dataclass
+class SourceCount:
+    """Of the samples that a store lists from one source."""
+
+    samples: int = 0
+    complete: int = 0
+    paired: int = 0
+
+
+@dataclass
 class PrecomputeResult:
-    """Counts cover this run's sources and shard."""
+    """`sources` covers the whole store. The other counts cover this run's sources and shard."""
 
     store: Path
     samples: int
@@ -40,23 +49,23 @@ class PrecomputeResult:
     scored: int  # Photos that this run scored.
     mapped: int  # Samples that this run completed.
     failures: dict[str, str]  # The cause, by id.
+    sources: dict[str, SourceCount]  # By path.
 
 
 class Stages:
     """The committed evidence is the queue between them, so scoring can run any distance ahead."""
 
     def __init__(
-        self, writer: Writer, before: Coverage, settings: Settings, listed: Registered, paths: dict[str, str]
+        self, writer: Writer, before: Coverage, settings: Settings, listed: list[SampleRow], paths: dict[str, str]
     ) -> None:
         self.writer, self.before, self.settings = writer, before, settings
         self.causes: dict[str, str] = {}  # By `failure_key`, or by the hash of a layer.
         self.claimed_layers: set[str] = set()
         self.maps: MapJob | None = None
-        self.scored, self.samples = 0, len(listed.samples)
-        self.problems = {sample.id: sample.problem for sample in listed.samples if sample.problem}
-        self.others_behind = [sample for sample in listed.others if not before.is_complete(sample)]
+        self.scored, self.samples = 0, len(listed)
+        self.problems = {sample.id: sample.problem for sample in listed if sample.problem}
         by_photo = defaultdict(list)
-        for sample in listed.samples:
+        for sample in listed:
             if not sample.problem and not before.is_complete(sample):
                 by_photo[sample.mixed].append(sample)
         self.pending = sum(map(len, by_photo.values()))
@@ -88,14 +97,8 @@ class Stages:
                 failures[sample.id] = cause or _why_pending(sample, after)
             mapped += after.is_complete(sample)
         self.writer.record_failures(causes)
-        behind = sum(not after.is_complete(sample) for sample in self.others_behind)
-        if self.samples and only != "scores" and behind:
-            log.warning(
-                f"{counted(behind, 'sample')} from the store's other sources lack maps with these settings. "
-                "Run precompute on those sources too, or go back to the earlier settings."
-            )
         complete = self.samples - len(self.problems) - self.pending + mapped
-        return PrecomputeResult(after.path, self.samples, complete, self.scored, mapped, failures)
+        return PrecomputeResult(after.path, self.samples, complete, self.scored, mapped, failures, _count(after))
 
     def _fits(self, photo: Pending) -> bool:
         try:
@@ -155,6 +158,7 @@ class Stages:
             folder,
             self.writer.name,
             settings,
+            0 if self.before.evidence_parts else settings.run.least_label_share,
         )
         with closing(ticks):
             for outcomes in ticks:
@@ -195,6 +199,17 @@ class Stages:
     def _skip(self, samples: int) -> None:
         if self.maps:
             self.maps.skip(samples)
+
+
+def _count(coverage: Coverage) -> dict[str, SourceCount]:
+    catalog = read_record(coverage.path / "catalog", Catalog) or Catalog()
+    counts = [SourceCount() for _ in catalog.sources]
+    for row in catalog.samples:
+        count = counts[row.source]
+        count.samples += 1
+        count.complete += coverage.is_complete(row)
+        count.paired += bool(row.target)
+    return {source.origin: count for source, count in zip(catalog.sources, counts, strict=True)}
 
 
 def _why_pending(sample: SampleRow, coverage: Coverage) -> str:

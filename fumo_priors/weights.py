@@ -1,5 +1,6 @@
 """Finding a run's weights, and reading the description that they carry."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from .errors import FumoError
 from .files import write_whole
-from .images import content_hash
+from .local_names import restore_paths
 
 RUN_FORMAT = 1
 LATEST, BEST = "latest.safetensors", "best.safetensors"
@@ -27,8 +28,8 @@ def weights_file(run: str | Path) -> Path:
 def read_description(file: Path) -> dict[str, Any]:
     try:
         with safe_open(file, "numpy") as opened:
-            description = dict(json.loads(opened.metadata()["fumo"]))
-    except (SafetensorError, KeyError, TypeError, ValueError):
+            description = dict(restore_paths(json.loads(opened.metadata()["fumo"])))
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError):
         raise FumoError(f"{file} is damaged, or was not written by `fumo train`.") from None
     if description["format"] > RUN_FORMAT:
         raise FumoError(
@@ -39,7 +40,7 @@ def read_description(file: Path) -> dict[str, Any]:
 
 def weights_hash(file: Path) -> str:
     with file.open("rb") as opened:
-        return content_hash(opened)
+        return hashlib.file_digest(opened, "sha256").hexdigest()[:32]
 
 
 def keep_head(head: Path, home: Path) -> None:

@@ -1,6 +1,7 @@
 """A run's folder: its weights, what is needed to continue it, and what they were made from."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,21 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from fumo_priors.errors import FumoError
-from fumo_priors.files import replacing
+from fumo_priors.files import flush_to_disk, replacing
+from fumo_priors.local_names import hide_paths
 from fumo_priors.settings import MapSettings, ScorerIdentity
-from fumo_priors.weights import RUN_FORMAT, read_description
+from fumo_priors.weights import BEST, LATEST, RUN_FORMAT, read_description
 
 from .settings import Kind, Preset, TrainSettings
 
 RECORD = "run.json"
 FROZEN = "frozen.safetensors"
 
+State = dict[str, Tensor]
+
 
 class Description(Struct, kw_only=True):
-    """What every weights file says about itself. It names no store's path."""
+    """What every weights file says about itself. It is saved without any path."""
 
     format: int = RUN_FORMAT
     kind: Kind
@@ -40,18 +44,39 @@ class Description(Struct, kw_only=True):
     step: int = 0
     validation: dict[str, float] = {}  # At this step, if it was validated.
     best: float | None = None  # The best validation figure up to this step.
+    skipped: list[int] = []  # The steps whose loss or gradient was not finite.
+    earlier_rates: list[tuple[int, float]] = []  # Each learning rate that the run has left, after its last step.
 
 
 def describe(file: Path) -> Description:
     return msgspec.convert(read_description(file), Description)
 
 
-def save_weights(model: nn.Module, description: Description, file: Path, frozen: bool = False) -> None:
-    """The trained parameters, or else all the rest, which a run saves once."""
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    state = {name: value for name, value in model.state_dict().items() if (name in trained) != frozen}
-    if state:
-        _save(state, file, {"fumo": json.dumps(msgspec.to_builtins(description))})
+def save_frozen(model: nn.Module, description: Description, run: Path) -> None:
+    """The parameters that do not train, which a run saves once."""
+    (run / FROZEN).unlink(missing_ok=True)  # From a start that never reached a checkpoint.
+    if state := _weights(model, frozen=True):
+        _save({run / FROZEN: (state, _metadata(description))})
+
+
+def save_checkpoint(model: nn.Module, moments: State, description: Description, run: Path, is_best: bool) -> None:
+    """Replacing the latest weights is the step that commits it, so a crash leaves the old checkpoint or the new."""
+    weights, current = (_weights(model, frozen=False), _metadata(description)), optimiser_file(run, description.step)
+    best = {run / BEST: weights} if is_best else {}
+    _save({run / LATEST: weights, **best, current: (moments, {"format": str(RUN_FORMAT)})})
+    for file in run.glob("optimiser-*.safetensors"):
+        if file != current:
+            file.unlink()
+
+
+def _weights(model: nn.Module, frozen: bool) -> State:
+    """Buffers go with the trained parameters, since some, such as a batch norm's, change too."""
+    fixed = {name for name, one in model.named_parameters(remove_duplicate=False) if not one.requires_grad}
+    return {name: value for name, value in model.state_dict().items() if (name in fixed) == frozen}
+
+
+def _metadata(description: Description) -> dict[str, str]:
+    return {"fumo": json.dumps(hide_paths(msgspec.to_builtins(description)))}
 
 
 def load_model(file: Path) -> Any:
@@ -91,12 +116,12 @@ def optimiser_file(run: Path, step: int) -> Path:
     return run / f"optimiser-{step}.safetensors"
 
 
-def save_optimisers(optimisers: list[torch.optim.Optimizer], helpers: nn.Module | None, file: Path) -> None:
+def optimiser_state(optimisers: list[torch.optim.Optimizer], helpers: nn.Module | None) -> State:
     state = {f"helpers/{name}": value for name, value in helpers.state_dict().items()} if helpers else {}
     for number, optimiser in enumerate(optimisers):
         for index, moments in optimiser.state_dict()["state"].items():
             state |= {f"{number}/{index}/{name}": value for name, value in moments.items()}
-    _save(state, file, {"format": str(RUN_FORMAT)})
+    return state
 
 
 def load_optimisers(optimisers: list[torch.optim.Optimizer], helpers: nn.Module | None, file: Path) -> None:
@@ -117,12 +142,16 @@ def load_optimisers(optimisers: list[torch.optim.Optimizer], helpers: nn.Module 
         optimiser.load_state_dict(optimiser.state_dict() | {"state": ours})
 
 
-def _save(state: dict[str, Tensor], file: Path, metadata: dict[str, str]) -> None:
-    with replacing(file, durable=True) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone.
-        try:
-            save_file({name: value.detach().cpu().contiguous() for name, value in state.items()}, partial, metadata)
-        except SafetensorError as error:
-            raise FumoError(f"Cannot write {file}: {error}") from None
-        partial.chmod(mode)
+def _save(files: dict[Path, tuple[State, dict[str, str]]]) -> None:
+    """Write them all, with their metadata, and only then give them their names, the first one last."""
+    with ExitStack() as stack:
+        for file, (state, metadata) in files.items():
+            partial = stack.enter_context(replacing(file))
+            partial.touch()
+            mode = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone.
+            try:
+                save_file({name: value.detach().cpu().contiguous() for name, value in state.items()}, partial, metadata)
+            except SafetensorError as error:
+                raise FumoError(f"Cannot write {file}: {error}") from None
+            partial.chmod(mode)
+            flush_to_disk(partial)

@@ -2,9 +2,8 @@
 
 import csv
 import io
-import itertools
 import posixpath
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,17 +15,19 @@ from PIL import Image
 
 from fumo_priors.errors import BadInput, FumoError
 from fumo_priors.images import fit_short_side, read_image, resize
-from fumo_priors.layouts import MIXED_FOLDERS, folded
+from fumo_priors.layouts import MIXED_FOLDERS
 from fumo_priors.manifest import Entry
 from fumo_priors.progress import counted, first_few, progress_bar
-from fumo_priors.sources import Source, read_source, report_unmatched
+from fumo_priors.roles import folded
+from fumo_priors.sources import Source, read_source
 from fumo_priors.threads import thread_count
 
-from .metrics import SSIM_WINDOW, psnr, ssim
-from .naming import output_stems, without_ending
+from .metrics import IDENTICAL_PSNR, SSIM_WINDOW, is_capped, psnr, ssim
+from .outputs import PLAIN, find_outputs
 
 PROTOCOLS = ("rgb", "per-channel", "multiple-of-32")
 LEARNED_METRICS = ("lpips", "clipiqa", "musiq")
+_LARGEST_SIZE = 4096
 
 Metrics = dict[str, Callable[[np.ndarray, np.ndarray], float]]
 
@@ -38,24 +39,29 @@ def evaluate(
     protocol: str = "rgb",
     metrics: Sequence[str] = (),
     size: int | None = None,
+    pattern: str = PLAIN,
 ) -> dict[str, Any]:
     """The scores that `fumo evaluate --json` prints (docs/removal.md), averaged over images.
 
-    `metrics` adds any of `lpips`, `clipiqa` and `musiq`. `size` scores at that short side. Unless every pair of
-    `truth` has an output of the right size, this raises `FumoError`: a mean over fewer images compares with nothing.
+    `metrics` adds any of `lpips`, `clipiqa` and `musiq`. `size` scores at that short side. `pattern` is an output's
+    name, such as `{name}_output`. Unless every pair of `truth` has an output of the right size, this raises
+    `FumoError`: a mean over fewer images compares with nothing.
     """
     if protocol not in PROTOCOLS:
         raise FumoError(f"--protocol takes one of {', '.join(PROTOCOLS)}, not {protocol!r}.")
     if unknown := set(metrics) - {*LEARNED_METRICS, "psnr", "ssim"}:
         raise FumoError(f"--metrics takes any of {', '.join(LEARNED_METRICS)}, not {min(unknown)!r}.")
+    if size is not None and not 8 <= size <= _LARGEST_SIZE:
+        raise FumoError(f"--size must be from 8 to {_LARGEST_SIZE:,}, not {size:,}.")
     folder = Path(outputs).expanduser().resolve()
     if not folder.is_dir():
         raise FumoError(f"{outputs} is not a folder of outputs.")
-    listing = read_source(truth)
-    report_unmatched(listing)
+    listing = read_source(truth, "scoring")
     entries = listing.entries
+    _refuse(listing.unread)
     _refuse({entry.id: entry.problem or "it has no target" for entry in entries if entry.problem or not entry.target})
-    files = _find_outputs(entries, folder)
+    files = find_outputs(entries, folder, pattern)
+    _refuse({entry.id: str(file) for entry, file in zip(entries, files, strict=True) if isinstance(file, BadInput)})
 
     scorers: Metrics = {"psnr": partial(psnr, per_channel=protocol != "rgb"), "ssim": ssim}
     if learned := [name for name in LEARNED_METRICS if name in metrics]:
@@ -86,6 +92,11 @@ def as_table(scores: dict[str, Any], per_image: bool) -> str:
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     at_size = f" at short side {scores['size']}" if scores["size"] else ""
+    if capped := scores["capped"]:
+        lines.append(
+            f"{capped:,} of the {scores['count']:,} PSNR scores were capped at {IDENTICAL_PSNR:g} dB, as the output "
+            "equals its target. That lifts the mean."
+        )
     return "\n".join([f"Protocol: {scores['protocol']}{at_size}", *lines])
 
 
@@ -93,12 +104,13 @@ def as_csv(scores: dict[str, Any]) -> str:
     """A row for each image, each dataset and the whole."""
     header, *rows = _rows(scores, per_image=True)
     levels = ["image"] * scores["count"] + ["dataset"] * len(scores["datasets"]) + ["all"]
-    text = io.StringIO()
+    records, text = [*scores["images"], *scores["datasets"].values(), scores], io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["protocol", "level", *header])
-    for level, (name, *figures) in zip(levels, rows, strict=True):
+    writer.writerow(["protocol", "level", *header, "capped"])
+    for level, (name, *figures), one in zip(levels, rows, records, strict=True):
         # A spreadsheet would run a name that begins like a formula.
-        writer.writerow([scores["protocol"], level, "'" * (name.lstrip()[:1] in tuple("=+-@")) + name, *figures])
+        guarded = "'" * (name.lstrip()[:1] in tuple("=+-@")) + name
+        writer.writerow([scores["protocol"], level, guarded, *figures, one["capped"]])
     return text.getvalue()
 
 
@@ -115,30 +127,6 @@ def _rows(scores: dict[str, Any], per_image: bool) -> list[list[Any]]:
 def _refuse(problems: dict[str, str]) -> None:
     if lines := [f"{name}: {cause}" for name, cause in problems.items()]:
         raise FumoError(f"{counted(len(lines), 'image')} cannot be scored, so no mean is given:\n{first_few(lines)}")
-
-
-def _find_outputs(entries: list[Entry], folder: Path) -> list[str]:
-    """Each sample's output: named as `fumo remove` names it, or so with leading folders left off."""
-    available = defaultdict(list)
-    for entry in read_source(folder, unpaired=True).entries:
-        available[folded(without_ending(entry.id))].append(entry.mixed)
-    stems = [folded(stem) for stem in output_stems([entry.id for entry in entries])]
-    levels = zip(*(stem.split("/")[:-1] for stem in stems), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    spellings = [[stem.split("/", dropped)[-1] for stem in stems] for dropped in range(shared + 1)]
-    without_role = ["/".join(part for part in stem.split("/") if part not in MIXED_FOLDERS) for stem in stems]
-    if max(Counter(without_role).values()) == 1:
-        spellings.append(without_role)
-    names = max(spellings, key=lambda spelling: sum(name in available for name in spelling))
-    found = {entry.id: (name, available.get(name, [])) for entry, name in zip(entries, names, strict=True)}
-    _refuse(
-        {
-            one: f"several files could be its output: {', '.join(files)}" if files else f"{folder} has no {name}.png"
-            for one, (name, files) in found.items()
-            if len(files) != 1
-        }
-    )
-    return [files[0] for _, files in found.values()]
 
 
 def _dataset(sample_id: str) -> str:
@@ -163,7 +151,7 @@ def _score(entry: Entry, file: str, scorers: Metrics, protocol: str, size: int |
         return "it is too small for SSIM's window"
     truth, mixed, output = (_at_scoring_size(image, shape, rounded) for image in (truth, mixed, output))
     ours, theirs = ({name: score(image, truth) for name, score in scorers.items()} for image in (output, mixed))
-    return ours | {"input": theirs}
+    return ours | {"capped": int(is_capped(output, truth, protocol != "rgb")), "input": theirs}
 
 
 def _at_scoring_size(image: np.ndarray, shape: tuple[int, int], rounded: tuple[int, int]) -> np.ndarray:
@@ -176,4 +164,5 @@ def _means(images: list[dict[str, Any]], scorers: Metrics) -> dict[str, Any]:
     def means(rows: list[dict[str, Any]]) -> dict[str, Any]:
         return {name: float(np.mean([row[name] for row in rows])) for name in scorers}
 
-    return {"count": len(images)} | means(images) | {"input": means([image["input"] for image in images])}
+    counts = {"count": len(images), "capped": sum(image["capped"] for image in images)}
+    return counts | means(images) | {"input": means([image["input"] for image in images])}

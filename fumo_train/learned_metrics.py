@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from fumo_priors.errors import FumoError
-from fumo_priors.scorers.devices import best_device
+from fumo_priors.progress import log
+from fumo_priors.scorers.devices import best_device, where
 
 from .losses import Lpips
 
@@ -18,6 +19,7 @@ Metric = Callable[[np.ndarray, np.ndarray], float]  # Of an image and its truth,
 def load_metric(name: str) -> Metric:
     """`lpips` compares with the truth; `clipiqa` and `musiq` judge the image alone."""
     device = best_device()
+    log.info(f"Computing {name} {where(device, 'float32')}.")
     network = Lpips().to(device) if name == "lpips" else _from_pyiqa(name, device)
 
     @torch.no_grad()

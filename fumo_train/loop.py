@@ -18,15 +18,16 @@ from fumo_priors.errors import FumoError
 from fumo_priors.files import PARTIAL_PREFIX, write_whole
 from fumo_priors.images import encode
 from fumo_priors.progress import log, progress_bar
-from fumo_priors.weights import BEST, LATEST
+from fumo_priors.scorers.devices import best_device
 
-from .checkpoint import FROZEN, Description, load_optimisers, optimiser_file, save_optimisers, save_weights
+from .checkpoint import Description, load_optimisers, optimiser_file, optimiser_state, save_checkpoint, save_frozen
 from .data import Batch, batches
-from .inference import autocast
+from .inference import autocast, evaluating
 from .objectives import Objective
 from .settings import LoopSettings
 
 _LOG_EVERY = 20
+_MOST_SKIPPED = {3: 2, 100: 10}  # Among this many latest steps, this many may be skipped.
 _ROOMY_GPU_BYTES = 30 * 2**30
 
 
@@ -35,7 +36,7 @@ def make_accelerator() -> Accelerator:
     sharing = DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False)
     # The others wait while the first process downloads, validates or saves.
     patience = InitProcessGroupKwargs(timeout=timedelta(hours=3))
-    return Accelerator(cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[sharing, patience])
+    return Accelerator(cpu=best_device().type == "cpu", mixed_precision="no", kwargs_handlers=[sharing, patience])
 
 
 def learning_rate(step: int, settings: LoopSettings) -> float:
@@ -70,8 +71,12 @@ class Stepper:
         ]
         self.shared = accelerator.prepare_model(objective)
 
-    def step(self, step: int, passes: Iterator[Batch]) -> dict[str, float]:
-        """Take one optimiser step, and give its losses as the mean over all passes and processes."""
+    def step(self, step: int, passes: Iterator[Batch]) -> dict[str, float] | None:
+        """Take one optimiser step, and give its losses as the mean over all passes and processes.
+
+        If a loss or a gradient is not finite, nothing changes and this gives None.
+        """
+        buffers = {buffer: buffer.clone() for buffer in self.objective.buffers()}
         settings, accelerator = self.settings, self.accelerator
         totals: dict[str, Tensor] = {}
         for number in range(1, settings.accumulation + 1):
@@ -86,7 +91,10 @@ class Stepper:
         norms = [nn.utils.get_total_norm([p.grad for p in group["params"] if p.grad is not None]) for group in groups]
         values = accelerator.reduce(torch.stack([*totals.values(), *norms]), "mean").tolist()
         if not all(map(math.isfinite, values)):
-            raise FloatingPointError
+            self.objective.zero_grad()
+            for buffer, before in buffers.items():
+                buffer.copy_(before)
+            return None
         for number, (optimiser, group, norm) in enumerate(zip(self.optimisers, groups, norms, strict=True)):
             if number == 0 or self.objective.helpers_learn_at(step):
                 if settings.clip_norm and values[len(totals) + number] > settings.clip_norm:
@@ -118,13 +126,8 @@ def run_loop(objective: Objective, description: Description, run: Path, accelera
             stack.enter_context(closing(_Keeper(stepper, description, run))) if accelerator.is_main_process else None
         )
         for step in range(first, settings.steps + 1):
-            try:
-                losses = stepper.step(step, passes)
-            except FloatingPointError:
-                raise FumoError(
-                    f"The loss or its gradient is not finite at step {step}, so training has stopped. {run} keeps "
-                    "its last good checkpoint, if it had one. A lower learning rate or float32 may help."
-                ) from None
+            if (losses := stepper.step(step, passes)) is None:
+                _count_as_skipped(step, description, run)
             description.step = step
             stopping = bool(accelerator.reduce(torch.tensor(float(stop.is_set()), device=accelerator.device), "sum"))
             if keeper:
@@ -132,6 +135,18 @@ def run_loop(objective: Objective, description: Description, run: Path, accelera
             if stopping:
                 break
     accelerator.wait_for_everyone()
+
+
+def _count_as_skipped(step: int, description: Description, run: Path) -> None:
+    description.skipped = [*description.skipped, step]
+    for window, most in _MOST_SKIPPED.items():
+        if (count := sum(skipped > step - window for skipped in description.skipped)) > most:
+            raise FumoError(
+                f"The loss or its gradient is not finite at step {step}, as in {count} of the last {window} steps, so "
+                f"training has stopped. {run} keeps its last checkpoint, if it had one. Continue with a lower "
+                '`learning_rate` or with precision = "float32" under [train].'
+            )
+    log.warning(f"Skipping step {step}: its loss or gradient is not finite ({len(description.skipped)} so far).")
 
 
 class _Keeper:
@@ -143,39 +158,39 @@ class _Keeper:
         for partial in run.glob(f"{PARTIAL_PREFIX}{'[0-9a-f]' * 32}"):  # Checkpoints that a crash cut short.
             partial.unlink()
         if not description.step:
-            for name in (FROZEN, BEST):  # From a start that never reached a checkpoint.
-                (run / name).unlink(missing_ok=True)
             description.model = stepper.objective.model.config
-            save_weights(stepper.objective.model, description, run / FROZEN, frozen=True)
+            save_frozen(stepper.objective.model, description, run)
         self.board = SummaryWriter(str(run / "logs"), purge_step=description.step + 1)
         self.bar = progress_bar(f"Training {description.kind}", self.settings.steps, "step", done=description.step)
         self.recent: list[dict[str, float]] = []
 
-    def record(self, losses: dict[str, float], stopping: bool) -> None:
+    def record(self, losses: dict[str, float] | None, stopping: bool) -> None:
         description, objective = self.description, self.stepper.objective
         step, is_last = description.step, description.step == self.settings.steps
         description.model, description.validation = objective.model.config, {}
-        self.recent.append(losses)
+        self.recent += [losses] if losses else []
         self.bar.update()
-        if step % _LOG_EVERY == 0 or is_last:
-            means = {name: sum(one[name] for one in self.recent) / len(self.recent) for name in losses}
+        if self.recent and (step % _LOG_EVERY == 0 or is_last):
+            means = {name: sum(one[name] for one in self.recent) / len(self.recent) for name in self.recent[0]}
             self.recent = []
             self.bar.set_postfix(means, refresh=False)
             for name, value in means.items():
                 self.board.add_scalar(f"loss/{name}", value, step)
-        if step % self.settings.validate_every == 0 or is_last:
-            self._validate()
+        is_best = (step % self.settings.validate_every == 0 or is_last) and self._validate()
         if step % self.settings.checkpoint_every == 0 or description.validation or is_last or stopping:
-            self._checkpoint()
+            moments = optimiser_state(self.stepper.optimisers, objective.helpers())
+            save_checkpoint(objective.model, moments, description, self.run, is_best)
 
     def close(self) -> None:
         self.bar.close()
         self.board.close()
 
-    def _validate(self) -> None:
+    def _validate(self) -> bool:
+        """Whether these are the best weights so far."""
         description, objective = self.description, self.stepper.objective
-        if not (result := objective.validate()):
-            return
+        with evaluating(objective):
+            if not (result := objective.validate()):
+                return False
         (description.validation, picture), step = result, description.step
         log.info(f"Step {step}: " + ", ".join(f"{name} {value:.3f}" for name, value in description.validation.items()))
         write_whole(self.run / f"validation/{step:07}.json", json.dumps(description.validation).encode())
@@ -184,18 +199,10 @@ class _Keeper:
         if picture is not None:
             write_whole(self.run / f"validation/{step:07}.png", encode(picture))
             self.board.add_image("validation", picture, step, dataformats="HWC")
-        if description.best is None or description.validation[objective.best_by] > description.best:
-            description.best = description.validation[objective.best_by]
-            save_weights(objective.model, description, self.run / BEST)
-
-    def _checkpoint(self) -> None:
-        """Replacing the latest weights is the one step that commits it, so a crash leaves the old or the new."""
-        current = optimiser_file(self.run, self.description.step)
-        save_optimisers(self.stepper.optimisers, self.stepper.objective.helpers(), current)
-        save_weights(self.stepper.objective.model, self.description, self.run / LATEST)
-        for file in self.run.glob("optimiser-*.safetensors"):
-            if file != current:
-                file.unlink()
+        figure = description.validation[objective.best_by]
+        is_best = description.best is None or figure > description.best
+        description.best = figure if is_best else description.best
+        return is_best
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fumo_priors.errors import FumoError
+from fumo_priors.local_names import require_path
 
 from .augment import LUMA
 
@@ -86,6 +87,7 @@ class Perceptual(nn.Module):
 
         super().__init__()
         need = "The perceptual loss needs VGG-19's weights (`vgg` under [ragnet] names a local file)"
+        require_path(file or "", "`vgg` under [ragnet]")
         path = Path(file).expanduser() if file else _download(VGG19_Weights.IMAGENET1K_V1, need)
         self.layers = vgg.make_layers(vgg.cfgs["E"])[: max(_VGG_WEIGHTS) + 1].requires_grad_(False)
         try:

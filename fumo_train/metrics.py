@@ -15,6 +15,11 @@ def psnr(image: np.ndarray, truth: np.ndarray, per_channel: bool = False) -> flo
     return min(IDENTICAL_PSNR, float(10 * np.log10(255**2 / error))) if error else IDENTICAL_PSNR
 
 
+def is_capped(image: np.ndarray, truth: np.ndarray, per_channel: bool) -> bool:
+    pairs = zip(cv2.split(image), cv2.split(truth), strict=True) if per_channel else [(image, truth)]
+    return any(psnr(*pair) == IDENTICAL_PSNR for pair in pairs)
+
+
 def ssim(image: np.ndarray, truth: np.ndarray) -> float:
     """scikit-image's default: the mean over all channels and whole 7×7 windows, with sample variances."""
     overlap, (height, width) = SSIM_WINDOW - 1, image.shape[:2]

@@ -3,11 +3,31 @@
 import posixpath
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from fumo_priors.layouts import IMAGE_SUFFIXES, folded
+from fumo_priors import png
+from fumo_priors.roles import folded
 from fumo_priors.settings import fingerprint
+from fumo_priors.tree import IMAGE_SUFFIXES
 
 EXTRAS = ("coarse", "compare")
+
+
+class Marks(NamedTuple):
+    """What a result's file says that it was made from. Both are empty in anybody else's file."""
+
+    stamp: str  # A fingerprint of the photo, the weights and the options.
+    photo: str  # The photo's content hash.
+
+    @classmethod
+    def read(cls, file: str | Path) -> "Marks":
+        with Path(file).open("rb") as opened:
+            texts = png.texts(opened)
+        return cls(texts.get("fumo", ""), texts.get("fumo-origin", "").rpartition(" ")[2])
+
+    def as_text(self) -> dict[str, str]:
+        return {"fumo": self.stamp, "fumo-origin": self.photo}
 
 
 def without_ending(name: str) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -13,12 +12,13 @@ import torch
 
 from fumo_priors.errors import FumoError
 from fumo_priors.evidence import Evidence
-from fumo_priors.images import fit_short_side, read_image, resize
-from fumo_priors.maps import intensity_map, lowpass, require_guided_filter, residual_of, to_levels
+from fumo_priors.images import read_image
+from fumo_priors.maps import require_guided_filter
 from fumo_priors.progress import log
 from fumo_priors.scorers import Scorer, load_scorer
-from fumo_priors.scorers.devices import best_device, out_of_memory_means
+from fumo_priors.scorers.devices import best_device, out_of_memory_means, where
 from fumo_priors.scorers.identity import identify
+from fumo_priors.scorers.idle import idle_settings
 from fumo_priors.settings import (
     BRIGHTNESS,
     IMPORTED,
@@ -27,26 +27,22 @@ from fumo_priors.settings import (
     Layer,
     ScorerIdentity,
     Settings,
+    announce,
+    changed,
     combine,
     option_tables,
     read_config,
+    refuse_idle,
 )
 from fumo_priors.weights import weights_file, weights_hash
 
 from .augment import Example
 from .carry import carry
 from .checkpoint import describe, load_model
-from .inference import restore
+from .inference import Prepared, prepare, restore, tile_side, working_maps
 from .models import RemovalModel
 
 Photo = np.ndarray | str | Path
-
-
-@dataclass
-class Prepared:
-    photo: np.ndarray  # (H, W, 3) uint8 at source size.
-    working: np.ndarray  # The same at the working size.
-    inputs: Example
 
 
 class Remover:
@@ -75,11 +71,17 @@ class Remover:
         self.needs_priors = description.kind != "ragnet"
         if self.needs_priors:
             require_guided_filter()
-        recorded = msgspec.to_builtins({"scorer": description.scorer.settings, "maps": description.maps})
-        if scales := description.settings.data.short_sides:
-            recorded["maps"]["size"] = sum(scales) // 2
-        options = option_tables(size, server, backend=backend)
-        self.settings = combine(Settings, recorded, read_config(config), options)
+        maps = working_maps(description.maps, description.settings.data)
+        recorded = msgspec.to_builtins({"scorer": description.scorer.settings, "maps": maps})
+        self.settings = combine(Settings, recorded, read_config(config), option_tables(size, server, backend=backend))
+        self.changes = changed(self.settings, combine(Settings, recorded))
+        idle = dict.fromkeys(("run.workers", "run.scheduler", "run.least_label_share"), "it is for `precompute`")
+        if self.needs_priors:
+            idle |= idle_settings(description.scorer, self.settings)
+        else:
+            idle |= {key: f"a {description.kind} run reads no priors" for key in self.changes if key != "maps.size"}
+        refuse_idle(self.changes, idle)
+        announce(self.changes, "the run's own")
         self._kept_scorer: Scorer | None = None
         steps = description.settings.train.steps
         log.info(f"Weights: {self.file} ({description.kind}, step {description.step:,} of {steps:,}).")
@@ -98,6 +100,7 @@ class Remover:
 
     @cached_property
     def model(self) -> RemovalModel:
+        log.info(f"Removing {where(best_device(), self.precision)}.")
         return load_model(self.file).to(best_device(), memory_format=torch.channels_last).eval()
 
     @cached_property
@@ -115,26 +118,12 @@ class Remover:
         return identify(self.settings.scorer, recorded, served=bool(self.settings.server.urls))
 
     def prepare(self, photo: np.ndarray, prior: Evidence | np.ndarray | None) -> Prepared:
-        """`prior` is the photo's evidence or an (h, w) intensity map, and None only if the model needs none."""
-        maps = self.settings.maps
-        size = fit_short_side(photo.shape[:2], maps.size)
-        working = resize(photo, size)
-        inputs = {"mixed": working / np.float32(255)}
-        if self.needs_priors:
-            assert prior is not None
-            if isinstance(prior, Evidence):
-                prior = intensity_map(working if working.size < photo.size else photo, prior, maps, size)
-            # In whole levels, as a store keeps it and as training saw it.
-            inputs["intensity"] = to_levels(resize(prior, size).clip(0, 1))[..., None] / np.float32(255)
-            inputs["residual"] = residual_of(working, lowpass(working, maps.residual_levels))
-        return Prepared(photo, working, inputs)
+        return prepare(photo, prior, self.settings.maps)
 
     def restore(self, prepared: Prepared) -> Example:
         """The models' outputs at the working size, as (h, w, C) float32 in [0, 1]."""
-        crop = self.description.settings.data.crop
-        assert crop
         with out_of_memory_means("Free the GPU of other jobs, or take the priors from a store with --priors."):
-            return restore(self.model, prepared.inputs, crop, self.precision)
+            return restore(self.model, prepared.inputs, tile_side(self.description.settings.data), self.precision)
 
     def _score(self, images: list[np.ndarray]) -> list[Evidence | None]:
         is_small = self.identity.family in (LIGHT, BRIGHTNESS) or bool(self.settings.server.urls)

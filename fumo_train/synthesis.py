@@ -1,6 +1,7 @@
 """`synthesize`: training pairs from ordinary photos."""
 
 import functools
+import itertools
 import json
 import threading
 from collections.abc import Iterator
@@ -15,7 +16,6 @@ import numpy as np
 from fumo_priors.errors import BadInput, FumoError
 from fumo_priors.files import claim_folder, local_output, write_whole
 from fumo_priors.images import encode, fit_short_side, read_image, resize
-from fumo_priors.layouts import SYNTHESIS_MANIFEST, SYNTHESIS_RECORD
 from fumo_priors.manifest import Entry, Listing, manifest_bytes
 from fumo_priors.progress import progress_bar
 from fumo_priors.scan import scan
@@ -23,10 +23,12 @@ from fumo_priors.settings import fingerprint
 from fumo_priors.sources import Source, read_source
 from fumo_priors.store.records import SampleRow
 from fumo_priors.threads import thread_count
+from fumo_priors.tree import SYNTHESIS_MANIFEST, SYNTHESIS_RECORD
 
 from .blends import RECIPES
 
 _FOLDERS = ("blended", "transmission_layer", "reflection_layer")
+_MOST_PAIRS = 1_000_000
 _SMALLEST_CROP = 0.4  # Of the photo's short side.
 _CACHE_BYTES = 1.5 * 2**30
 
@@ -56,16 +58,18 @@ def synthesize(
     """
     if recipe not in RECIPES:
         raise FumoError(f"--recipe takes {' or '.join(RECIPES)}, not {recipe!r}.")
-    if count < 1 or seed < 0 or not 16 <= size <= 4096:
-        raise FumoError("--count must be at least 1, --seed at least 0, and --size from 16 to 4096.")
+    if not 1 <= count <= _MOST_PAIRS or seed < 0 or not 16 <= size <= 4096:
+        raise FumoError(f"--count must be from 1 to {_MOST_PAIRS:,}, --seed at least 0, and --size from 16 to 4096.")
     folder, threads = local_output(output), thread_count(workers)
     rows, paths, failures = _list_photos(photos, folder)
     settings = {"format": 1, "recipe": recipe, "seed": seed, "size": size, "photos": fingerprint(sorted(paths))}
     maker = _Maker(rows, paths, folder, claim_folder(folder, SYNTHESIS_RECORD, settings))
 
-    missing = [index for index in range(count) if not all(file.exists() for file in maker.files(index))]
+    present = set.intersection(*({file.name for file in (folder / name).glob("*.png")} for name in _FOLDERS))
+    missing = [index for index in range(count) if f"{index:06}.png" not in present]
     with ThreadPoolExecutor(threads) as pool:
-        list(progress_bar("Synthesising", len(missing), "pair", pool.map(maker.make, missing)))
+        made = (pool.map(maker.make, missing[start : start + 1000]) for start in range(0, len(missing), 1000))
+        list(progress_bar("Synthesising", len(missing), "pair", itertools.chain.from_iterable(made)))
     write_whole(folder / SYNTHESIS_MANIFEST, manifest_bytes(map(maker.entry, range(count)), folder))
     failures |= {row.id: maker.undecodable[row.mixed] for row in rows if row.mixed in maker.undecodable}
     return SynthesisResult(folder / SYNTHESIS_MANIFEST, count, len(missing), failures)
@@ -73,11 +77,12 @@ def synthesize(
 
 def _list_photos(source: Source, output: Path) -> tuple[list[SampleRow], dict[str, str], dict[str, str]]:
     """The distinct photos in order of their hashes, their paths by hash, and the failures."""
-    listing = read_source(source, skip=output)
+    listing = read_source(source, "training", skip=output)
     clean = [Entry(entry.id, entry.target or entry.mixed, problem=entry.problem) for entry in listing.entries]
     listed, files = scan([Listing(listing.origin, clean)], {}, with_priors=False)
-    failures = {row.id: row.problem for row in listed[listing.origin] if row.problem}
-    rows = {row.mixed: row for row in listed[listing.origin] if not row.problem}
+    every = listed.get(listing.origin, [])
+    failures = {row.id: row.problem for row in every if row.problem} | listing.unread
+    rows = {row.mixed: row for row in every if not row.problem}
     if len(rows) < 2:
         raise FumoError(f"A blend takes two different photos, and {listing.origin} has {len(rows)} that can be read.")
     return [rows[key] for key in sorted(rows)], {file.hash: path for path, file in files.items()}, failures
@@ -100,7 +105,7 @@ class _Maker:
     def entry(self, index: int) -> Entry:
         mixed, target, reflection = map(str, self.files(index))
         scene = self.photos[next(self._usable_from(index))]
-        return Entry(f"{_FOLDERS[0]}/{index:06}.png", mixed, target, reflection, group=scene.id)
+        return Entry(f"{_FOLDERS[0]}/{index:06}.png", mixed, target, reflection, group=scene.id, cut_from=scene.mixed)
 
     def make(self, index: int) -> None:
         rng = np.random.default_rng([self.seed, index])

@@ -1,10 +1,17 @@
 import pytest
 from distributed import LocalCluster
 from fake_server import FakeServer
-from helpers import TINY_TRAINING, photo, save, with_glare, write_pairs
+from helpers import photo, save, tiny_settings, with_glare, write_pairs
 
 import fumo_priors
 import fumo_train
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -80,8 +87,9 @@ def train_tiny(pairs_store):
     """`train` on that store with the smallest models. `config` adds to their settings."""
 
     def run(kind, output, config=None, priors=None, **options):
-        tables = {name: table | (config or {}).get(name, {}) for name, table in TINY_TRAINING.items()}
-        return fumo_train.train(kind, priors or pairs_store, output, config=tables, **{"preset": "small"} | options)
+        tables = tiny_settings(kind, config, has_base=options.get("preset") == "paper")
+        defaults = {"preset": "small", "allow_overlap": True}
+        return fumo_train.train(kind, priors or pairs_store, output, config=tables, **defaults | options)
 
     return run
 

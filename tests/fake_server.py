@@ -62,7 +62,8 @@ class FakeServer(ThreadingHTTPServer):
             if fault := self.fault(body):
                 return fault
             (self.patches if body.get("logprobs") else self.boxes).append(image)
-        logprobs = {FIRST_LABEL_ID + label: -abs(label - image.mean() / 64) for label in range(5)}
+        logits = -np.abs(np.arange(5) - image.mean() / 64)
+        logprobs = dict(enumerate((logits - np.logaddexp.reduce(logits)).tolist(), FIRST_LABEL_ID))
         logprobs = logprobs if is_probe else self.edit_logprobs(logprobs)
         top = [{"token": f"token_id:{token}", "logprob": value} for token, value in reversed(logprobs.items())]
         choice = {

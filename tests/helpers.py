@@ -16,7 +16,7 @@ from fumo_priors import open_store
 
 FUMO = str(Path(sys.executable).with_name("fumo"))
 REPOSITORY = Path(__file__).parents[1]
-TINY_TRAINING = {
+_TINY_TRAINING = {
     "train": {"steps": 6, "batch": 2, "validate_every": 3, "validate_samples": 2},
     "data": {"crop": 32},
     "coarse": {"widths": [8, 16], "timesteps": 1000, "zero_input": 0.3},
@@ -24,6 +24,15 @@ TINY_TRAINING = {
     "ragnet": {"widths": [4, 4, 8, 8, 8]},
 }
 _SCENES = ("astronaut", "coffee", "chelsea", "rocket")
+
+
+def tiny_settings(kind, config=None, has_base=False):
+    """The smallest model of this kind, with `config` on top."""
+    config = config or {}
+    tables = {name: _TINY_TRAINING.get(name, {}) | config.get(name, {}) for name in ("train", "data", kind, *config)}
+    if has_base and kind == "coarse":
+        del tables["coarse"]["widths"]
+    return tables
 
 
 def real_data(name):

@@ -26,6 +26,7 @@ def networks(full_size):
         use_linear_projection=True,
         norm_num_groups=groups,
         sample_size=96,
+        upcast_attention=True,
     )
     widths = (128, 256, 512, 512) if full_size else (8, 8)
     vae = AutoencoderKL(

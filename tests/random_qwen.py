@@ -75,6 +75,11 @@ def save_random_qwen(folder, sizes=TINY, spread=0.2, device="cpu", dtype=torch.f
     torch.manual_seed(0)
     with torch.device(device):
         model = Qwen2_5_VLForConditionalGeneration._from_config(config, dtype=dtype)
+    # Like the real one, it is sure to begin with a label: the prompt's last token sets a channel that they all read.
+    with torch.no_grad():
+        last = tokenizer.encode("assistant\n")[-1]
+        model.get_input_embeddings().weight[last, 0] = 1.5 * sizes["text"]["hidden_size"] ** 0.5
+        model.lm_head.weight[token(list(LABELS)), 0] = 4
     # The real checkpoint's sampling defaults, which every backend has to override.
     model.generation_config = GenerationConfig(
         do_sample=True, repetition_penalty=1.05, temperature=0.1, top_k=1, top_p=0.001, **ends

@@ -2,6 +2,7 @@
 
 import subprocess
 import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,10 +16,11 @@ from qwen_vl_utils import process_vision_info
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from fumo_priors import FumoError, open_store
-from fumo_priors.scorers import devices
+from fumo_priors.scorers import devices, vllm_backend
 from fumo_priors.scorers.backend import label_token_ids
+from fumo_priors.scorers.transformers_backend import widen_head
 from fumo_priors.scorers.vllm_backend import engine_options
-from fumo_priors.settings import LABELS, ScorerIdentity, ScorerSettings
+from fumo_priors.settings import LABELS, NEW_STORE, ScorerIdentity, ScorerSettings
 from fumo_priors.store.contents import Contents
 
 SHORT_REPLIES = {"scorer": {"box_max_tokens": 12}}
@@ -109,23 +111,28 @@ def test_an_engine_that_cannot_start_is_reported(photos, tiny_qwen, precompute, 
 
 
 def test_engine_defaults_hold_the_largest_query_and_yield_to_the_config():
-    identity = ScorerIdentity(ScorerSettings(), "qwen2_5_vl", from_folder=False)
+    identity = ScorerIdentity(ScorerSettings(**NEW_STORE), "qwen2_5_vl", from_folder=False)
     options = engine_options(identity, {"max_num_seqs": 8, "mm_processor_kwargs": {"a": 1}}, on_gpu=True)
     assert options["dtype"] == "bfloat16" and options["max_num_seqs"] == 8
     assert 2_000_000 / 28**2 + 200 + 150 < options["max_model_len"] <= 4096
     assert options["mm_processor_kwargs"].keys() == {"max_pixels", "a"}
+    assert options["hf_overrides"] == {"head_dtype": "float32"}
     with pytest.raises(FumoError, match="logprobs_mode"):
         engine_options(identity, {"logprobs_mode": "processed_logprobs"}, on_gpu=True)
 
 
 def test_each_engine_gets_its_own_gpus_and_none_that_is_too_small_or_old(monkeypatch):
     cards = [(24, 8), (80, 9), (4, 8), (24, 8), (32, 7), (24, 8), (24, 8)]
-    properties = [SimpleNamespace(total_memory=size * 2**30, major=major) for size, major in cards]
+    properties = [
+        SimpleNamespace(total_memory=size * 2**30, major=major, uuid=f"u{size}-{n}")
+        for n, (size, major) in enumerate(cards)
+    ]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties.__getitem__)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,2,0, 3,1,4,6")
-    assert devices.gpu_groups(1) == ["7", "2", "3", "4", "6"]
-    assert devices.gpu_groups(2) == ["7,2", "3,4"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,2,0, MIG-x,1,4,6")
+    assert devices.gpu_groups(1) == ["GPU-u24-0", "GPU-u80-1", "MIG-x", "GPU-u24-5", "GPU-u24-6"]
+    assert devices.gpu_groups(2) == ["GPU-u24-0,GPU-u80-1", "MIG-x,GPU-u24-5"]
 
 
 def test_label_tokens_come_from_the_rendered_template():
@@ -135,3 +142,37 @@ def test_label_tokens_come_from_the_rendered_template():
     assert label_token_ids(spaced) == [50, 51, 52, 53, 54]
     with pytest.raises(FumoError, match="five distinct"):
         label_token_ids(lambda messages, prompt: [7] if prompt else [7, ord(messages[1]["content"][0]["text"][0])])
+
+
+def test_a_gpu_that_torch_cannot_use_is_refused_naming_the_driver(monkeypatch, photos, precompute, store, train_tiny):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for job in (lambda: precompute(photos, store, model=None), lambda: train_tiny("ragnet", store)):
+        with pytest.raises(FumoError, match="NVIDIA driver"):
+            job()
+
+
+def test_the_float32_head_resolves_what_bfloat16_rounds_and_leaves_tied_embeddings_alone(tiny_qwen):
+    model = AutoModelForImageTextToText.from_pretrained(tiny_qwen, dtype=torch.bfloat16)
+    model.lm_head.weight = model.get_input_embeddings().weight
+    widen_head(model)
+    logits = model(torch.tensor([[5, 6, 7]])).logits
+    assert (logits != logits.bfloat16()).any() and model.get_input_embeddings().weight.dtype == torch.bfloat16
+
+
+def test_a_killed_front_end_is_noticed_although_it_has_forked_its_core(tmp_path, monkeypatch):
+    (tmp_path / "forking_engine.py").write_text(
+        "import os, sys, time\nfrom fumo_priors.scorers import vllm_engine as engine\n"
+        "engine._serve = lambda *_: os.kill(os.getpid(), 9) if os.fork() else time.sleep(600)\n"
+        "engine.main(engine.Connection(int(sys.argv[1])))"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(vllm_backend, "vllm_engine", SimpleNamespace(__name__="forking_engine"))
+    engine = vllm_backend._Engine({}, {})
+    assert engine.pipe.poll(60)
+    with pytest.raises(FumoError, match="its process ended"):
+        engine.receive()
+    engine.stop()
+    Path(engine.log_path).unlink()
+    others = psutil.process_iter(["cmdline"])
+    assert not psutil.wait_procs([one for one in others if "forking_engine" in (one.info["cmdline"] or [])], 10)[1]

@@ -65,3 +65,9 @@ def test_any_reply_cut_anywhere_gives_boxes_inside_the_photo(reply, cut):
     np.testing.assert_array_equal(boxes, whole[: len(boxes)])
     assert (status == "found") == bool(len(boxes))
     assert ((boxes[:, :2] >= 0) & (boxes[:, :2] < boxes[:, 2:]) & (boxes[:, 2:] <= SOURCE[::-1])).all()
+
+
+@pytest.mark.parametrize("reply", ["[[0.25, 0.5, 0.75, 0.9]]", "[[0, 0, 1, 1]]", "[[10.2, 5, 10.7, 50]]"])
+def test_a_reply_in_fractions_is_unreadable(reply):
+    boxes, status = parse_boxes(reply, SEEN, SOURCE)
+    assert (len(boxes), status) == (0, "unreadable")

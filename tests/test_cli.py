@@ -1,9 +1,11 @@
+import os
+import signal
 import subprocess
 import sys
 
 import cv2
 import pytest
-from helpers import REPOSITORY, fumo, write_photos
+from helpers import FUMO, REPOSITORY, fumo, wait_until, write_photos, write_toml
 
 from fumo_priors import FumoError, open_store
 from fumo_priors.settings import Settings, combine, read_config
@@ -17,8 +19,10 @@ def test_help_imports_nothing_heavy():
 
 def test_results_go_to_stdout_and_progress_to_stderr(tmp_path, store):
     result = fumo("precompute", write_photos(tmp_path / "photos", 3), "-o", store, "--model", "brightness")
-    assert result.stdout == f"{store}: 3 of 3 samples complete (this run scored 3 and mapped 3)\n"
+    counts = "by source: photos 3; this run scored 3 and mapped 3"
+    assert result.stdout == f"{store}: 3 of 3 samples complete, 0 paired ({counts})\n"
     assert "3/3 [" in result.stderr and "<00:00" in result.stderr and "photo" in result.stderr
+    assert "Maps: 100% 3/3" in result.stderr and "\n\n" not in result.stderr and "|" not in result.stderr
     assert open_store(store)["0.png"].mixed.shape == (768, 1088, 3)
 
 
@@ -47,11 +51,16 @@ def test_a_script_needs_no_main_guard(tmp_path):
         (["photos", "--model", "photos"], "not a model"),
         (["typo.toml"], "not a folder, a manifest"),
         (["--mixed", "photos"], "go together"),
+        (["photos", "--size", "64", "--size=96"], "--size is given 2 times"),
+        (["photos", "--add", "--replace"], "exclude each other"),
+        (["photos", "--config", "deep.toml"], "nested too deeply"),
+        (["photos", "--workers", "1000000"], "run.workers"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(tmp_path, store, arguments, message):
     write_photos(tmp_path / "photos", 1)
     (tmp_path / "typo.toml").write_text("[maps]\ntempreature = 2\n")
+    (tmp_path / "deep.toml").write_text("[maps]\nsize = " + "[" * 5000 + "]" * 5000)
     result = fumo("precompute", *arguments, "-o", store, status=2, cwd=tmp_path)
     assert message in result.stderr and not result.stdout and not store.exists()
 
@@ -67,3 +76,39 @@ def test_the_example_settings_are_the_defaults(tmp_path):
     text = (REPOSITORY / "manifests/precompute.toml").read_text()
     (tmp_path / "notepad.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert combine(Settings, read_config(tmp_path / "notepad.toml")) == Settings()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"scorer": {"patch_prompt": "Glare?"}}, "`patch_prompt` .* no effect"),
+        ({"maps": {"boost": 2}}, "`boost` .* no effect"),
+        ({"vllm": {"max_num_seqs": 2}}, "`max_num_seqs` .* no effect"),
+        ({"run": {"workers": 2}}, "--workers.* no effect"),
+        ({"maps": {"guide_blur": 2_000_000_001}}, "<= 10001"),
+    ],
+)
+def test_a_setting_that_cannot_act_is_refused(tmp_path, store, precompute, config, message):
+    with pytest.raises(FumoError, match=message):
+        precompute(write_photos(tmp_path / "photos", 1), store, config=config)
+    assert not store.exists()
+
+
+def test_a_setting_kept_from_an_earlier_run_is_announced(tmp_path, store, precompute):
+    precompute(photos := write_photos(tmp_path / "photos", 1), store, config={"maps": {"temperature": 2}})
+    second = write_toml(tmp_path / "c.toml", {"run": {"checkpoint_seconds": 5}})
+    errors = fumo("precompute", photos, "-o", store, "--config", second).stderr
+    assert "maps.size = 96, maps.temperature = 2.0, run.checkpoint_seconds = 5.0." in errors
+
+
+@pytest.mark.parametrize("moment", ["maps/*/zarr.json", "maps/*/*-of-1"])
+def test_ctrl_c_in_the_map_stage_is_quiet_and_the_job_continues(tmp_path, store, moment):
+    command = ["precompute", write_photos(tmp_path / "photos", 40), "-o", store, "--model=brightness"]
+    # A shell's background job would pass on that it ignores the signal.
+    as_in_a_terminal = {"process_group": 0, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    process = subprocess.Popen([FUMO, *command], stderr=subprocess.PIPE, text=True, **as_in_a_terminal)
+    wait_until(lambda: any(store.glob(moment)), process)
+    os.killpg(process.pid, signal.SIGINT)
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and "Traceback" not in errors and "distributed" not in errors, errors
+    assert "40 of 40" in fumo(*command).stdout

@@ -1,11 +1,13 @@
 import csv
 import json
+import re
 import sys
 import types
 
 import numpy as np
 import pytest
 from helpers import fumo, photo, real_data, save, with_glare, write_pairs
+from PIL import Image
 from random_diffusion import save_random_alexnet
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
@@ -103,3 +105,21 @@ def test_metrics_that_cannot_be_had_are_refused(pairs, outputs, monkeypatch):
         monkeypatch.setitem(sys.modules, "pyiqa", module)
         with pytest.raises(FumoError, match=message):
             evaluate(outputs, pairs, metrics=["musiq"])
+
+
+def test_the_table_says_how_many_scores_were_capped(pairs, outputs):
+    assert evaluate(outputs, pairs)["capped"] == 0
+    save(outputs / "1.bmp", photo(1))
+    assert "1 of the 3 PSNR scores were capped" in fumo("evaluate", outputs, "--truth", pairs).stdout
+    assert "--truth is given 2 times" in fumo("evaluate", outputs, *["--truth", pairs] * 2, status=2).stderr
+    with pytest.raises(FumoError, match="--size must be"):
+        evaluate(outputs, pairs, size=100_000)
+
+
+@pytest.mark.parametrize("pattern", ["{name}_output", "{name}/errnet"])
+def test_other_methods_names_are_found_through_the_pattern_that_the_refusal_gives(pairs, outputs, tmp_path, pattern):
+    for seed in range(3):
+        save(tmp_path / "theirs" / f"{pattern.format(name=seed)}.png", Image.open(outputs / f"{seed}.bmp"))
+    with pytest.raises(FumoError, match=re.escape(f"--pattern '{pattern}'")):
+        evaluate(tmp_path / "theirs", pairs)
+    assert evaluate(tmp_path / "theirs", pairs, pattern=f"{pattern}.png") == evaluate(outputs, pairs)

@@ -1,11 +1,13 @@
+import os
+import re
 import shutil
 import urllib.error
 
 import pytest
 import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
-from helpers import write_pairs
-from random_diffusion import full_size_model, save_random_alexnet, save_tiny_pipeline
+from helpers import fumo, tiny_settings, write_pairs, write_toml
+from random_diffusion import full_size_model, networks, save_random_alexnet, save_tiny_pipeline
 from safetensors.torch import load_file
 from scipy import ndimage
 
@@ -17,6 +19,7 @@ from fumo_train.checkpoint import describe, load_model
 from fumo_train.data import Crops, collate
 from fumo_train.losses import sobel
 from fumo_train.models import model_inputs
+from fumo_train.models.attention import UpcastingAttention
 from fumo_train.models.bases import new_coarse_model
 from fumo_train.models.refiner import new_refined_model
 from fumo_train.objectives.coarse import CoarseObjective, beta_at
@@ -132,7 +135,7 @@ def test_the_paper_path_trains_only_what_it_should(tmp_path, pipeline, train_tin
     shutil.rmtree(base)
     coarse = load_model(tmp_path / "coarse/latest.safetensors").state_dict()
     changed = {name for name in start if not torch.equal(start[name], coarse[name])}
-    assert changed == set(load_file(tmp_path / "coarse/latest.safetensors"))
+    assert changed == set(load_file(tmp_path / "coarse/latest.safetensors")) - {"prompt", "signal_levels"}
     assert changed == {name for name in start if name.startswith(("control.", "unet.up_blocks."))}
 
     train_tiny("refine", tmp_path / "refine", coarse=tmp_path / "coarse", **options)
@@ -191,3 +194,29 @@ def test_both_stages_take_a_step_at_full_size(tmp_path, precompute, alexnet):
     refined = new_refined_model(coarse, settings.refine)
     assert sum(one.numel() for one in refined.refiner.parameters()) == pytest.approx(68e6, rel=0.01)
     step(RefineObjective(refined, crops, None, settings), refined.refiner.head.weight)
+
+
+def test_attention_keeps_large_products_apart_under_bfloat16_where_the_config_asks():
+    attention = networks(full_size=False)[0].mid_block.attentions[0].transformer_blocks[0].attn1
+    attention.set_processor(UpcastingAttention())
+    state = torch.randn(1, 30, 16) + 300  # Large products that differ little.
+    seen = {}
+    attention.to_k.register_forward_hook(lambda _, __, keys: seen.update({attention.upcast_attention: keys}))
+    exact = attention.to_k(state)
+    for attention.upcast_attention in (True, False):
+        with torch.autocast("cpu", torch.bfloat16):
+            assert attention(state).dtype == torch.bfloat16
+    assert torch.equal(seen[True], exact) and (seen[False] - exact).abs().max() > 0.1
+
+
+def test_a_downloaded_base_loads_offline_and_its_commit_is_recorded(tmp_path, pipeline, pairs_store):
+    cached, commit = tmp_path / "hub/models--some--base", "a1" * 20
+    shutil.copytree(pipeline, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    config = write_toml(tmp_path / "c.toml", tiny_settings("coarse", has_base=True))
+    command = ["train", "coarse", "--priors", pairs_store, "-o", tmp_path / "run", "--base", "some/base", "--steps", 1]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    errors = fumo(*command, "--allow-light", "--config", config, env=offline).stderr
+    assert describe(tmp_path / "run/latest.safetensors").model["base_commit"] == commit
+    assert re.search(r"Training on the .*, in b?float\d\d, with 4 examples a step", errors)

@@ -40,9 +40,9 @@ def filled(tmp_path, store, served, server):
     pairs = write_pairs(tmp_path / "d", 5)
     served(pairs, store)
     server.reply = HOSTILE_REPLY
-    for name in (HOSTILE_NAME, "copy.png"):
+    for dimming, name in enumerate((HOSTILE_NAME, "copy.png"), 2):
         save(pairs / "blended" / name, photo(20))
-        save(pairs / "transmission_layer" / name, photo(20) // 2)
+        save(pairs / "transmission_layer" / name, photo(20) // dimming)
     (pairs / "blended" / "<b>broken.png").touch()
     served(pairs, store)
     return open_store(store)

@@ -118,3 +118,14 @@ def test_names_cannot_steer_the_terminal(tmp_path, store, precompute):
     precompute(tmp_path / "photos", store)
     text = fumo("inspect", store).stdout
     assert "\x1b" not in text and r"\x1b[2Jx.png" in text
+
+
+@pytest.mark.parametrize("option", ["png", "html"])
+def test_a_picture_replaces_only_its_own_kind(tmp_path, pairs_store, option):
+    file = tmp_path / f"a.{option}"
+    for _ in range(2):
+        inspect_store(pairs_store, ["blended/0.png"], **{option: file})
+    theirs = save(file, photo(0), format="PNG").read_bytes()
+    with pytest.raises(FumoError, match="not made by this command"):
+        inspect_store(pairs_store, **{option: file})
+    assert file.read_bytes() == theirs

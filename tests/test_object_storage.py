@@ -84,3 +84,15 @@ def test_other_prefixes_and_buckets_are_refused(bucket, tmp_path):
         with pytest.raises(FumoError, match=message):
             fumo_priors.precompute(pairs, url, model="brightness")
     assert bucket.find("bucket/other") == ["bucket/other/file"]
+
+
+def test_nothing_outside_the_stores_prefix_is_listed(bucket, tmp_path, monkeypatch):
+    call, prefixes = s3fs.S3FileSystem._lsdir, []
+
+    def recorded(self, path, *arguments, **options):
+        prefixes.append(path)
+        return call(self, path, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_lsdir", recorded)
+    fumo_priors.precompute(write_pairs(tmp_path, 1), "s3://bucket/mine/a.zarr", model="brightness", only="scores")
+    assert prefixes and all(prefix.startswith("bucket/mine") for prefix in prefixes)

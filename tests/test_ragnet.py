@@ -133,7 +133,7 @@ def test_a_run_on_cells_learns_and_removes_at_any_size(tmp_path, precompute):
     store = precompute(write_pairs(tmp_path / "pairs", 8), tmp_path / "pairs.zarr", size=64).store
     config = {"train": {"batch": 4, "precision": "float32"}}
     figures = train(
-        "ragnet", store, tmp_path / "run", preset="small", steps=60, validate=store, config=config
+        "ragnet", store, tmp_path / "run", preset="small", steps=60, validate=store, config=config, allow_overlap=True
     ).validation
     assert figures["psnr"] > figures["input_psnr"] + 1
     remover = Remover(tmp_path / "run")

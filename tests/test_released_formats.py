@@ -25,7 +25,9 @@ def test_a_format_1_store_opens_whole():
 
 def test_a_format_1_store_is_continued_without_new_work(tmp_path, precompute):
     copy = shutil.copytree(FORMAT_1 / "store", tmp_path / "store")
-    result = precompute(REPOSITORY / "manifests/example/cup_1.jpg", copy, model=None, size=None, only="scores")
+    result = precompute(
+        REPOSITORY / "manifests/example/cup_1.jpg", copy, model=None, size=None, only="scores", add=True
+    )
     assert (result.scored, result.failures) == (0, {})
     assert open_store(copy).maps_fingerprint == open_store(FORMAT_1 / "store").maps_fingerprint
 
@@ -35,3 +37,8 @@ def test_a_format_1_run_removes_as_it_did_and_continues(tmp_path, kind):
     result = Remover(FORMAT_1 / kind, precision="float32")(open_store(FORMAT_1 / "pairs")["example/cup_1.jpg"].mixed)
     assert np.abs(result[::8, ::8] - np.array(EXPECTED["results"][kind])).max() <= 1
     assert train(kind, FORMAT_1 / "pairs", shutil.copytree(FORMAT_1 / kind, tmp_path / "run"), steps=21).step == 21
+
+
+def test_new_stores_of_scorers_that_read_no_prompt_match_format_1s(tmp_path, precompute):
+    made = open_store(precompute(REPOSITORY / "manifests/example.jsonl", tmp_path / "store").store)
+    assert made.scorer_fingerprint == open_store(FORMAT_1 / "pairs").scorer_fingerprint

@@ -4,13 +4,14 @@ import torch
 from helpers import fumo, photo, real_data, save, snapshot, with_glare, write_lines, write_pairs, write_photos
 from PIL import Image, ImageCms
 
-from fumo_priors import FumoError, open_store
+from fumo_priors import FumoError, inspect_store, open_store, png
 from fumo_priors.images import fit_short_side, read_image, resize
 from fumo_train import Remover, evaluate, removal, remove
 from fumo_train.carry import carry
 from fumo_train.inference import restore
 from fumo_train.metrics import psnr
 from fumo_train.models import RemovalModel
+from fumo_train.models.ragnet import Ragnet
 from fumo_train.naming import output_stems
 
 
@@ -95,7 +96,7 @@ def test_the_command_lists_bad_files_and_saves_extras(tmp_path, runs):
 
 
 def test_ragnet_needs_no_scorer_and_shows_its_estimates(tmp_path, runs, monkeypatch):
-    monkeypatch.setattr(removal, "fill_store", lambda *_, **__: pytest.fail("it scored"))
+    monkeypatch.setattr(removal, "score_apart", lambda *_, **__: pytest.fail("it scored"))
     remove(write_photos(tmp_path / "in", 1), runs / "ragnet", tmp_path / "out", compare=True)
     assert Image.open(tmp_path / "out/0.compare.png").size == (4 * 170, 120)
 
@@ -109,7 +110,11 @@ def test_a_rerun_continues_but_never_keeps_what_is_not_its_own(tmp_path, runs):
     (out / "0.png").unlink()
     save(out / "1.png", photo(1))
     save(photos / "2.png", photo(9))
-    assert remove(photos, runs / "coarse", out).made == 3
+    result = remove(photos, runs / "coarse", out)
+    assert result.made == 1 and result.failures.keys() == {"1.png", "2.png"}
+    assert all("--overwrite" in why for why in result.failures.values()) and pictures(out)["2.png"] == first["2.png"]
+    np.testing.assert_array_equal(read_image(out / "1.png"), photo(1))
+    assert remove(photos, runs / "coarse", out, overwrite=True).made == 2
     assert [name for name, content in pictures(out).items() if content != first[name]] == ["2.png"]
 
     before = snapshot(photos)
@@ -184,3 +189,66 @@ def test_another_photo_of_the_same_name_overwrites_nothing(tmp_path, runs):
     before = pictures(tmp_path / "out")
     result = remove(save(tmp_path / "b/x.jpg", photo(1)), runs / "ragnet", tmp_path / "out")
     assert "another photo's result" in result.failures["x.jpg"] and pictures(tmp_path / "out") == before
+
+
+def test_asking_for_extras_later_leaves_a_retouched_result_alone(tmp_path, runs):
+    result = remove(photos := write_photos(tmp_path / "in", 1), runs / "ragnet", tmp_path / "out").outputs["0.png"]
+    with result.open("rb") as file:
+        marks = list(png.chunks(file, b"tEXt"))
+    result.write_bytes(retouched := b"".join(png.with_chunks(save(tmp_path / "x.png", photo(5)).read_bytes(), marks)))
+    assert remove(photos, runs / "ragnet", tmp_path / "out", compare=True).made == 1
+    assert result.read_bytes() == retouched and (tmp_path / "out/0.compare.png").exists()
+
+
+def test_options_that_cannot_act_are_refused(tmp_path, runs, pairs_store):
+    for run, options in [
+        (runs / "ragnet", {"priors": pairs_store}),
+        (runs / "ragnet", {"config": {"maps": {"temperature": 2}}}),
+        (runs / "coarse", {"server": "http://127.0.0.1:1"}),
+        (Remover(runs / "coarse"), {"size": 64}),
+    ]:
+        with pytest.raises(FumoError, match=r"no effect|brings its own"):
+            remove(pairs_store.parent / "pairs", run, tmp_path / "out", **options)
+
+
+def test_results_reports_and_runs_hold_no_path(tmp_path, served, server, tiny_qwen, train_tiny, monkeypatch):
+    pairs = write_pairs(tmp_path / "private folder", 3)
+    store = served(pairs, tmp_path / "s.zarr", size=48).store
+    train_tiny("coarse", tmp_path / "sent/run", priors=store, validate=store)
+    (pairs / "blended/0.png").write_bytes(b"")
+    served(pairs, store, size=48)
+    inspect_store(store, html=tmp_path / "sent/report.html", against=store)
+    assert remove(pairs, tmp_path / "sent/run", tmp_path / "sent/out", backend="transformers").made == 2
+    assert "0.png is truncated" in (tmp_path / "sent/report.html").read_text()
+    for name, content in snapshot(tmp_path / "sent").items():
+        assert tmp_path.parent.name.encode() not in content and b"private" not in content, name
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    with pytest.raises(FumoError, match=r"tiny-qwen from another machine.*`model` under"):
+        Remover(tmp_path / "sent/run", backend="transformers")(photo(0))
+    assert Remover(tmp_path / "sent/run", config={"scorer": {"model": str(tiny_qwen)}})(photo(0)).any()
+
+
+def test_validation_and_removal_see_a_photo_alike_and_whole(tmp_path, precompute, train_tiny, monkeypatch):
+    pairs = write_pairs(tmp_path / "pairs", 1, height=96, width=144)
+    store, shapes, forward = precompute(pairs, tmp_path / "s.zarr").store, [], Ragnet.forward
+    monkeypatch.setattr(
+        Ragnet, "forward", lambda self, one: shapes.append(one["mixed"].shape[2:]) or forward(self, one)
+    )
+    scales = {"data": {"short_sides": [32, 96]}}
+    trained = train_tiny("ragnet", tmp_path / "run", priors=store, validate=store, config=scales, steps=1)
+    remove(pairs, tmp_path / "run", tmp_path / "out")
+    assert shapes == [(64, 96)] * 2
+    assert evaluate(tmp_path / "out", pairs)["psnr"] == pytest.approx(trained.validation["psnr"])
+
+
+def test_evaluate_finds_each_sources_results_and_takes_no_other_photos(tmp_path, runs):
+    first, second = write_pairs(tmp_path / "A", 2), write_pairs(tmp_path / "B", 2)
+    save(second / "blended/0.png", with_glare(photo(0), 7))
+    remove([first, second], runs / "ragnet", tmp_path / "both", compare=True)
+    remove(first, runs / "ragnet", tmp_path / "one")
+    assert (
+        evaluate(tmp_path / "both", first) == evaluate(tmp_path / "one", first) != evaluate(tmp_path / "both", second)
+    )
+    with pytest.raises(FumoError, match=r"1 image .*\n.*0\.png was made from another photo"):
+        evaluate(tmp_path / "one", second)

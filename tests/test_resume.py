@@ -1,5 +1,6 @@
 """What a rerun costs, and what survives a crash."""
 
+import errno
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -229,3 +231,29 @@ def test_silent_rot_is_repaired_with_verify(tmp_path, store, precompute):
     assert "damaged part" in fumo("inspect", store, "--verify", status=1).stdout
     assert precompute(photos, store, verify=True).mapped == 1
     assert "every checksum matches" in fumo("inspect", store, "--verify").stdout
+
+
+@pytest.mark.parametrize("place", ["evidence", "logits"])
+def test_a_passing_io_error_stops_the_job_and_deletes_nothing(tmp_path, store, precompute, monkeypatch, place):
+    precompute(photos := write_photos(tmp_path / "photos", 2), store)
+    before, scandir = snapshot(store), os.scandir
+
+    def stale(path):
+        if place in str(path):
+            raise OSError(errno.ESTALE, "Stale file handle", str(path))
+        return scandir(path)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Stale"):
+        patch.setattr(os, "scandir", stale)
+        precompute(photos, store)
+    with monkeypatch.context() as patch, pytest.raises(FumoError, match="store is unchanged"):
+        patch.setattr("zarr.Array.__getitem__", Mock(side_effect=RuntimeError("can't start new thread")))
+        precompute(photos, store, verify=True)
+    assert snapshot(store) == before
+
+
+def test_damaged_evidence_is_moved_aside(tmp_path, store, precompute):
+    precompute(photos := write_photos(tmp_path / "photos", 2), store)
+    (logits := next(store.glob("evidence/*/*/logits/c.*"))).write_bytes(remains := logits.read_bytes()[:-1])
+    assert precompute(photos, store).complete == 2
+    assert next(store.glob("damaged/evidence/*/logits/c.*")).read_bytes() == remains

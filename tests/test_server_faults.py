@@ -1,10 +1,12 @@
+import base64
 import itertools
+import json
 import math
 
 import numpy as np
 import pytest
 from fake_server import FIRST_LABEL_ID, FakeServer
-from helpers import assert_same_store, photo, save, write_photos
+from helpers import assert_same_store, fumo, photo, save, snapshot, write_photos
 from vllm_on_cpu import free_port
 
 from fumo_priors import FumoError, inspect_store, open_store
@@ -134,3 +136,43 @@ def test_one_photo_that_the_server_chokes_on_fails_alone(photos, store, served, 
         seen.append(body["messages"]) or ((500, "oops") if body["messages"] == seen[0] else None)
     )
     assert served(photos, store).complete == 2
+
+
+def test_a_password_that_the_server_echoes_is_not_repeated(photos, store, served, server):
+    server.fault = lambda body: (400, f"{body['authorization']} is {base64.b64decode(body['authorization'][6:])}")
+    failures = served(photos, store, server=server.url.replace("//", "//me:s3cr%40t@")).failures
+    assert all(why.endswith("Basic *** is b'me:***'") for why in failures.values())
+    assert not any(b"s3cr" in content for content in snapshot(store).values())
+
+
+def test_a_new_store_stops_early_if_the_model_would_not_answer_with_a_label(tmp_path, store, served, server):
+    photos, server.delay = write_photos(tmp_path / "photos", 40), 0.01
+    server.edit_logprobs = lambda logprobs: {token: value - math.log(50) for token, value in logprobs.items()}
+    with pytest.raises(FumoError, match=r"only 2\.0% of its probability"):
+        served(photos, store, config={"run": {"checkpoint_seconds": 0.01}})
+    assert server.queries < 140 and not Contents(store).evidence
+    server.delay, another = 0, {"scorer": {"patch_prompt": "One word?"}, "run": {"least_label_share": 0}}
+    assert served(photos, store, config=another).complete == 40
+    assert inspect_store(store)["label_share"]["mean"] == pytest.approx(0.02, abs=1e-4)
+    text = fumo("inspect", store).stdout
+    assert "2.0% of the model's probability fell on the five labels" in text and "scores mean little" in text
+
+
+def test_a_store_goes_on_as_it_was_scored(photos, store, tmp_path, served, server):
+    asked = set()
+    server.fault = lambda body: asked.add((body["messages"][0]["content"][1]["text"][:9], body["repetition_penalty"]))
+    served(photos, tmp_path / "new.zarr")
+    assert asked == {("This pict", 1.0), ("This phot", 1.05)}
+    assert "glass" not in open_store(tmp_path / "new.zarr").scorer.patch_prompt
+
+    earlier = {"patch_prompt": "Through glass?", "box_repetition_penalty": 1.0, "head_dtype": "model"}
+    served(photos, store, config={"scorer": earlier})
+    record = json.loads((store / "zarr.json").read_text())
+    for name in ("box_repetition_penalty", "head_dtype"):  # The first release recorded neither.
+        del record["attributes"]["fumo"]["scorer"]["settings"][name]
+    (store / "zarr.json").write_text(json.dumps(record))
+    asked.clear()
+    assert served(write_photos(photos, 4), store).scored == 1
+    assert asked == {("Through g", 1.0), ("This phot", 1.0)}
+    with pytest.raises(FumoError, match="another scorer"):
+        served(photos, store, config={"scorer": {"head_dtype": "float32"}})

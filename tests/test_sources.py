@@ -8,9 +8,12 @@ from helpers import REPOSITORY, fumo, read_lines, write_lines
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fumo_priors import Folders, FumoError, make_manifest
-from fumo_priors.layouts import REAL_TEST_IDS
-from fumo_priors.sources import read_source, read_sources
+from fumo_priors import Folders, FumoError, make_manifest, sources
+from fumo_priors.splits import REAL_TEST_IDS
+
+
+def read_source(source, use="all", **options):
+    return sources.read_source(source, use, **options)
 
 
 def touch(root, *names):
@@ -38,6 +41,10 @@ LAYOUTS = {
     "postcard": ("Post card/ab/5/ab-5-m-11.png", "Post card/ab/5/ab-5-g-11.png", "Post card/ab/5/ab-5-r-11.png"),
     "rr4k": ("reflection/1.png", "transmission/1.png", None),
     "rr4k blend": ("blend/1.png", "transmission/1.png", None),
+    "openrr": ("val_300_blended/0.jpg", "val_300_transmission/0.jpg", None),
+    "suffixed": ("blended-2/0.jpg", "transmission_layer-2/0.jpg", "reflection_layer-2/0.jpg"),
+    "roles in names": ("blended/0_m.jpg", "transmission_layer/0_g.jpg", "reflection_layer/0_r.jpg"),
+    "one folder": ("1_input.png", "1_gt.png", None),
     "rrw": ("hf/wild_1/frame_001260.jpg", "hf/GT_hf/wild_1_GT.png", None),
 }
 
@@ -81,13 +88,26 @@ def test_reflection_beside_blend_is_neither_mixed_nor_a_layer(tmp_path):
         ("a/glass/1.png", "a/clean/1.png"),
         ("set/transmission_layer/1.png",),
         ("reflection/1.png", "transmission_layer/1.png"),
-        ("1_input.png", "1_gt.png"),
+        ("val_input/1.png", "val_clean/9.png"),
+        ("setLQ/1.png", "setHQ/1.png"),
+        ("trainA/1.png", "trainB/1.png"),
+        ("I/1.png", "T/1.png"),
+        ("photos/1.png", "photos_clean/1.png"),
+        ("1.png", "clean/1.png"),
     ],
 )
 def test_what_may_be_targets_is_never_taken_for_photos(tmp_path, files):
     with pytest.raises(FumoError, match=r"ambiguous.*--mixed DIR --target DIR"):
         read_source(touch(tmp_path, *files))
     assert len(read_source(tmp_path, unpaired=True).entries) == len(files)
+
+
+@pytest.mark.parametrize(
+    "files", [("1-I.png", "1-T.png"), ("1m.png", "1g.png"), ("7.jpg", "7_clean.jpg"), ("in_3.png", "label_3.png")]
+)
+def test_names_that_differ_only_in_a_role_are_never_photos(tmp_path, files):
+    with pytest.raises(FumoError, match=r"ambiguous.*`mixed` and `target`"):
+        read_source(touch(tmp_path, *files, "other.png", "another.png", "a third.png"))
 
 
 def test_named_folders_settle_it(tmp_path):
@@ -99,6 +119,7 @@ def test_named_folders_settle_it(tmp_path):
 
 def test_ordinary_folders_are_photos(tmp_path):
     names = [f"2024/{letter}.jpg" for letter in "abcdefghijklm"] + ["2025/a.jpg", "clean/kitchen.jpg"]
+    names += ["a/1.jpg", "b/1.jpg", "2025/1a.jpg", "2025/1b.jpg", "results/race.jpg", "2025/in the park.jpg"]
     touch(tmp_path, *names).joinpath("2024/loop").symlink_to(tmp_path)
     assert triples(tmp_path, tmp_path) == dict.fromkeys(names, (None, None))
 
@@ -134,6 +155,8 @@ def test_rrw_lists(tmp_path):
         (b'{"mixed": "a.png", "id": "x"}\n{"mixed": "b.png", "id": "x"}', "lines 1 and 2"),
         ('{"mixed": "a.png"}'.encode("utf-16"), "UTF-8"),
         (b"\n", "no photos"),
+        (b'{"mixed": "a.png", "traget": "b.png"}', "Rename it to `target`"),
+        pytest.param(b'{"mixed": "a.png", "x": ' + b"[" * 50_000 + b"]" * 50_000 + b"}", "too deeply", id="deep"),
     ],
 )
 def test_a_bad_manifest_names_the_line_and_the_cause(tmp_path, content, message):
@@ -187,7 +210,7 @@ def test_a_manifest_is_replaced_only_on_request(tmp_path):
     with pytest.raises(FumoError, match="--overwrite"):
         make_manifest(photos, tmp_path / "m.jsonl")
     make_manifest(photos, tmp_path / "m.jsonl", overwrite=True)
-    assert len(read_lines(tmp_path / "m.jsonl")) == 2 and not (tmp_path / "m.holdout.jsonl").exists()
+    assert len(read_lines(tmp_path / "m.jsonl")) == 2 and len(read_lines(tmp_path / "m.holdout.jsonl")) == 1
 
 
 def test_reals_test_pairs_are_split_off(tmp_path, store, precompute):
@@ -200,8 +223,96 @@ def test_reals_test_pairs_are_split_off(tmp_path, store, precompute):
         f"blended/{n}.jpg" for n in REAL_TEST_IDS
     }
     assert precompute(real, store).samples == 89
-    touch(real, "blended/500.jpg", "transmission_layer/500.jpg")
-    assert not read_source(real).real_test
+    make_manifest(tmp_path / "real.jsonl", tmp_path / "real.jsonl", holdout=0.1, overwrite=True)
+    assert len(read_lines(tmp_path / "real.test.jsonl")) == 20
+
+
+def numbered(root, names):
+    return touch(root, *(f"{role}/{name}.jpg" for role in ("blended", "transmission_layer") for name in names))
+
+
+@pytest.mark.parametrize(
+    ("names", "training", "scoring"),
+    [
+        ([*range(1, 111), 500, "5 copy", "3 copy"], 92, 21),
+        (set(range(1, 111)) - {86, 110, 7}, 89, 18),
+        ({3, *set(range(1, 111)) - REAL_TEST_IDS}, 90, 1),
+        (REAL_TEST_IDS, 20, 20),
+        (range(1, 101), 100, 100),
+        (range(300), 300, 300),
+        ([f"{number:06}" for number in range(111)], 111, 111),
+    ],
+)
+def test_real_is_split_despite_strays_and_gaps_and_other_numbered_sets_are_not(tmp_path, names, training, scoring):
+    for source in (numbered(tmp_path, names), tmp_path / "transmission_layer"):
+        assert [len(read_source(source, use).entries) for use in ("training", "scoring")] == [training, scoring]
+
+
+def test_a_bundles_test_half_stays_out_of_training(tmp_path):
+    for half in ("RR4K/train", "RR4K/test", "OpenRR/val_100", "mine"):
+        numbered(tmp_path / half, [1])
+    touch(tmp_path, "Nature/natural_I/1.jpg", "Nature/natural_T/1.jpg", "Nature/testB/1.jpg", "Nature/testA1/1.jpg")
+
+    def folders(source, use):
+        return {entry.id.rpartition("/")[0].removesuffix("/blended") for entry in read_source(source, use).entries}
+
+    assert folders(tmp_path, "training") == {"RR4K/train", "Nature/natural_I", "mine"}
+    assert folders(tmp_path, "scoring") == {"RR4K/test", "OpenRR/val_100", "Nature/testB", "mine"}
+    assert folders(tmp_path / "OpenRR", "training") == {"val_100"}
+
+
+def test_a_solid_object_is_one_scene(tmp_path):
+    places = [f"{thing}/{setting}" for thing in "123" for setting in ("Focus/11", "Focus/13", "Thickness/3")]
+    touch(tmp_path, *(f"{place}/{role}.jpg" for place in places for role in "mg"))
+    assert [entry.group for entry in read_source(tmp_path).entries] == list("111222333")
+
+
+def test_photos_that_cannot_be_read_are_counted_and_fail_by_name(tmp_path):
+    photos = touch(tmp_path / "d", "a.jpg", "a.NEF", "b.nef", "c.jxl", "notes.txt", "a.xmp")
+    (photos / "download").write_bytes(b"\xff\xd8\xff\xe0")
+    (photos / "self").symlink_to("self")
+    result = fumo("manifest", photos, "-o", tmp_path / "m.jsonl", status=1)
+    assert "4 photos that fumo cannot read: 2 .nef, 1 .jxl, 1 no ending" in result.stderr
+    assert "1 sample, 0 paired" in result.stdout
+    failures = make_manifest(photos, tmp_path / "m.jsonl").failures
+    assert failures.keys() == {"b.nef", "c.jxl", "download", "self"} and "link" in failures["self"]
+
+
+def test_fumos_own_outputs_are_no_photos_unless_named(tmp_path):
+    touch(tmp_path, "1.png", "out/1.png", "pairs/blended/1.png", "pairs/transmission_layer/1.png", "theirs/2.png")
+    (tmp_path / "out/remove.json").write_text('{"format": 1, "weights": "", "strength": 1, "maps": ""}')
+    (tmp_path / "pairs/synth.json").write_text('{"format": 1, "recipe": "paper"}')
+    (tmp_path / "theirs/run.json").write_text('{"format": 1, "learning_rate": 0.1}')
+    assert list(triples(tmp_path, tmp_path)) == ["1.png", "theirs/2.png"]
+    assert read_source(tmp_path).own_outputs == ["out", "pairs"]
+    assert list(triples(tmp_path / "out", tmp_path)) == ["1.png"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'mixed,target\n"a, b.png",t/1.png\n',
+        "\ufeffMy pairs;\r\n;\r\n Target ; Mixed \r\nt\\1.png;a, b.png\r\n;\r\n",
+        "mixed\ttarget\t\na, b.png\tt/1.png\t\n",
+    ],
+)
+def test_a_csv_with_the_manifests_keys_is_a_manifest(tmp_path, text):
+    (tmp_path / "m.csv").write_bytes(text.encode())
+    assert triples(tmp_path / "m.csv", tmp_path) == {"a, b.png": ("t/1.png", None)}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.png,b.png\n", "needs a header row"),
+        ("mixed,target\na, b.png,c.png\n", "line 2: it has more cells"),
+        ("mixed,gt\na.png,b.png\n", "Rename it to `target`"),
+    ],
+)
+def test_a_bad_csv_names_the_cause(tmp_path, text, message):
+    (tmp_path / "m.csv").write_text(text)
+    with pytest.raises(FumoError, match=message):
+        read_source(tmp_path / "m.csv")
 
 
 def test_the_example_manifest_works(tmp_path, store, precompute):
@@ -212,5 +323,5 @@ def test_the_example_manifest_works(tmp_path, store, precompute):
 def test_a_glob_over_a_datasets_folders_is_refused(tmp_path):
     touch(tmp_path, "blended/1.png", "transmission_layer/1.png")
     with pytest.raises(FumoError, match="looks like the targets"):
-        read_sources(sorted(tmp_path.iterdir()))
-    assert len(read_sources(tmp_path / "transmission_layer")[0].entries) == 1
+        sources.read_sources(sorted(tmp_path.iterdir()), "all")
+    assert len(sources.read_sources(tmp_path / "transmission_layer", "all")[0].entries) == 1

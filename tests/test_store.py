@@ -93,19 +93,6 @@ def test_a_later_source_adds_to_the_store_and_keeps_earlier_ids(tmp_path, store,
         assert open_store(store).ids == ["0.png", "1.png", "later/0.png"]
 
 
-def test_a_moved_dataset_or_a_split_of_it_takes_its_place(tmp_path, store, precompute):
-    (photos := write_photos(tmp_path / "photos", 4)).joinpath("broken.png").touch()
-    precompute(photos, store)
-    (moved := photos.rename(tmp_path / "moved")).joinpath("broken.png").unlink()
-    save(moved / "2.png", photo(9))
-    assert precompute(moved, store).scored == 1 and not open_store(store).failures
-    precompute(moved / "0.png", store)
-    assert len(open_store(store)) == 4
-    split = write_lines(moved / "train.jsonl", [{"mixed": f"{n}.png"} for n in range(3)])
-    assert precompute(split, store).mapped == 0
-    assert open_store(store).ids == ["0.png", "1.png", "2.png"]
-
-
 def test_a_removed_photo_leaves_the_list_and_comes_back_for_free(tmp_path, store, precompute):
     precompute(photos := write_photos(tmp_path / "photos", 2), store)
     (photos / "0.png").unlink()

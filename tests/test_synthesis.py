@@ -28,7 +28,14 @@ def test_one_seed_gives_the_same_files_however_they_are_made(tmp_path, photos, r
 
 def test_the_command_writes_a_source_whose_scenes_are_known(tmp_path, photos):
     fumo("synth", photos, "-o", tmp_path / "out", "--count", 10, "--size", 32)
-    assert read_lines(tmp_path / "out/manifest.jsonl")[0].keys() == {"id", "mixed", "target", "reflection", "group"}
+    assert read_lines(tmp_path / "out/manifest.jsonl")[0].keys() == {
+        "id",
+        "mixed",
+        "target",
+        "reflection",
+        "group",
+        "cut_from",
+    }
     assert sorted(entry.group for entry in read_source(tmp_path).entries) == sorted(f"{n}.png" for n in [*range(5)] * 2)
 
 

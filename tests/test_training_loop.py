@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import msgspec
 import pytest
 import torch
-from helpers import FUMO, REPOSITORY, TINY_TRAINING, fumo, snapshot, wait_until, write_toml
+from helpers import FUMO, REPOSITORY, fumo, snapshot, tiny_settings, wait_until, write_toml
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from vllm_on_cpu import free_port
@@ -18,8 +18,10 @@ from vllm_on_cpu import free_port
 from fumo_priors import FumoError, open_store
 from fumo_priors.settings import combine, read_config
 from fumo_priors.weights import weights_hash
-from fumo_train import Remover, checkpoint, loop, train
+from fumo_train import Remover, checkpoint, loop, train, training
 from fumo_train.checkpoint import describe
+from fumo_train.metrics import psnr
+from fumo_train.objectives.coarse import CoarseObjective
 from fumo_train.settings import PRESETS, TrainSettings
 
 
@@ -64,7 +66,7 @@ def test_two_processes_and_accumulation_match_a_larger_batch(tmp_path, train_tin
     exact = {"precision": "float32", "steps": 3, "schedule": "constant", "learning_rate": 1e-5}
     train_tiny("coarse", tmp_path / "one", config={"train": exact | {"batch": 4}})
     train_tiny("coarse", tmp_path / "accumulated", config={"train": exact | {"accumulation": 2}})
-    config = write_toml(tmp_path / "c.toml", TINY_TRAINING | {"train": TINY_TRAINING["train"] | exact})
+    config = write_toml(tmp_path / "c.toml", tiny_settings("coarse", {"train": exact}))
     command = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += [f"--master-port={free_port()}", "--no-python", FUMO, "train", "coarse", "--priors", pairs_store]
     command += ["-o", tmp_path / "two", "--preset", "small", "--config", config]
@@ -83,9 +85,10 @@ def test_two_processes_and_accumulation_match_a_larger_batch(tmp_path, train_tin
 
 
 def test_sigterm_saves_and_exits(tmp_path, pairs_store):
-    config = write_toml(tmp_path / "c.toml", TINY_TRAINING)
+    config = write_toml(tmp_path / "c.toml", tiny_settings("ragnet"))
     command = ["train", "ragnet", "--priors", pairs_store, pairs_store, "--weights", "1,2", "-o", tmp_path / "run"]
     command += ["--preset", "small", "--config", config, "--steps", "100000", "--validate", pairs_store]
+    command += ["--allow-overlap"]
     process = subprocess.Popen([FUMO, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     wait_until((tmp_path / "run/latest.safetensors").exists, process)
     assert "Another fumo command" in fumo(*command, status=2).stderr
@@ -98,8 +101,8 @@ def test_sigterm_saves_and_exits(tmp_path, pairs_store):
 
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(tmp_path, train_tiny, monkeypatch):
     before_step(monkeypatch, 5, lambda stepper: stepper.objective.model.control.conv_in.bias.data.fill_(math.nan))
-    with pytest.raises(FumoError, match="not finite at step 5"):
-        train_tiny("coarse", tmp_path, config={"train": {"checkpoint_every": 2}})
+    with pytest.raises(FumoError, match="not finite at step 7, as in 3 of the last 3"):
+        train_tiny("coarse", tmp_path, config={"train": {"checkpoint_every": 4}}, steps=20)
     assert describe(tmp_path / "latest.safetensors").step == 4
     assert all(value.isfinite().all() for value in load_file(tmp_path / "latest.safetensors").values())
 
@@ -147,7 +150,7 @@ def test_a_run_is_not_continued_as_something_else(runs, train_tiny, pairs_store)
     for kind, options, message in [
         ("coarse", {"seed": 1}, "seed was 0 and is now 1"),
         ("coarse", {"priors": [pairs_store] * 2}, "stores"),
-        ("coarse", {"config": {"train": {"batch": 1}}}, "processes was 2 and is now 1"),
+        ("coarse", {"config": {"train": {"batch": 1, "accumulation": 1}}}, "processes was 2 and is now 1"),
         ("coarse", {"steps": 2}, "already at step 6"),
         ("ragnet", {}, "is a coarse run"),
     ]:
@@ -177,3 +180,70 @@ def test_a_start_that_failed_leaves_nothing_in_the_way(tmp_path, train_tiny, mon
         train_tiny("coarse", tmp_path)
     train_tiny("ragnet", tmp_path)
     assert Remover(tmp_path).model.multiple == 16
+
+
+def test_lone_bad_steps_are_skipped_and_counted_and_the_rate_may_change(tmp_path, train_tiny, monkeypatch):
+    forward = CoarseObjective.forward
+
+    def bad_at_two(self, batch, step):
+        return {name: loss * (math.inf if step == 2 else 1) for name, loss in forward(self, batch, step).items()}
+
+    monkeypatch.setattr(CoarseObjective, "forward", bad_at_two)
+    assert train_tiny("coarse", tmp_path).skipped == 1
+    assert train_tiny("coarse", tmp_path, steps=7, config={"train": {"learning_rate": 1e-5}}).step == 7
+    description = describe(tmp_path / "latest.safetensors")
+    assert (description.skipped, description.earlier_rates) == ([2], [(6, 1e-3)])
+    assert all(value.isfinite().all() for value in load_file(tmp_path / "latest.safetensors").values())
+
+
+def test_a_run_that_lost_its_latest_weights_is_not_started_again(runs, tmp_path, train_tiny):
+    run = shutil.copytree(runs / "coarse", tmp_path / "run", ignore=shutil.ignore_patterns("latest.*"))
+    before = snapshot(run)
+    with pytest.raises(FumoError, match=r"best\.safetensors but no latest"):
+        train_tiny("coarse", run)
+    assert snapshot(run) == before
+
+
+def test_batch_norm_is_saved_and_validation_leaves_it_alone(tmp_path, train_tiny, pairs_store, monkeypatch):
+    monkeypatch.setattr("fumo_train.models.ragnet.sample_norm", torch.nn.BatchNorm2d)
+    config = {"ragnet": {"normalised": True}}
+    trained = train_tiny("ragnet", tmp_path / "validated", validate=pairs_store, config=config)
+    train_tiny("ragnet", tmp_path / "plain", config=config)
+    assert_same_tensors(tmp_path / "plain/latest.safetensors", tmp_path / "validated/latest.safetensors")
+    remover, store = Remover(tmp_path / "validated"), open_store(pairs_store)
+    assert {int(one) for name, one in remover.model.named_buffers() if "tracked" in name} == {6}
+    scores = [psnr(remover(store[name].mixed), store[name].target) for name in (store.ids[0], store.ids[-1])]
+    assert trained.validation["psnr"] == pytest.approx(sum(scores) / 2)
+
+
+@pytest.mark.parametrize(
+    ("processes", "given", "expected"),
+    [(1, {}, (1, 4)), (2, {}, (1, 2)), (4, {}, (1, 1)), (1, {"batch": 4}, (4, 1)), (1, {"accumulation": 4}, (1, 4))],
+)
+def test_the_papers_step_has_four_examples(tmp_path, pairs_store, monkeypatch, processes, given, expected):
+    monkeypatch.setattr(training._Job, "train", started := Mock())
+    options = {"allow_light": True, "config": {"train": given, "data": {"crop": 32}}}
+    monkeypatch.setenv("WORLD_SIZE", str(processes))
+    train("coarse", pairs_store, tmp_path, **options)
+    description = started.call_args.args[0]
+    assert (description.settings.train.batch, description.settings.train.accumulation) == expected
+    assert description.examples_per_step == 4
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(FumoError, match="A step has 4 examples"):
+        train("coarse", pairs_store, tmp_path, allow_light=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("ragnet", {"base": "some/model"}, "--base.* no effect"),
+        ("coarse", {"teacher": "truth"}, "--teacher.* no effect"),
+        ("coarse", {"config": {"refine": {"l1": 2}}}, "refine. can have no effect"),
+        ("coarse", {"config": {"coarse": {"prompt": "x"}}}, "no base model"),
+        ("ragnet", {"config": {"ragnet": {"from_input": False}}}, "needs `from_input`"),
+        ("ragnet", {"config": {"train": {"batch": 10**7}}}, "<= 4096"),
+    ],
+)
+def test_a_setting_that_cannot_act_is_refused(tmp_path, train_tiny, kind, options, message):
+    with pytest.raises(FumoError, match=message):
+        train_tiny(kind, tmp_path / "run", **options)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FumoError
-from ..files import local_output
+from ..files import replaceable
 from ..store.contents import Contents
 from .summary import Survey
 
@@ -25,11 +25,16 @@ def inspect_store(
     `ids` are described under `details`, and are the samples that `png` and `html` draw. `verify` reads every
     array back. `against` is another store, to be searched for the same pictures.
     """
-    for file, suffixes in ((html, (".html", ".htm")), (png, (".png",))):
-        if file and Path(file).suffix.lower() not in suffixes:
-            raise FumoError(f"{file} must end in {suffixes[0]}.")
-    contents = Contents(store)
     # Zarr and the drawing libraries take longer to import than a plain summary takes in all.
+    if png:
+        from .sheet import is_sheet, write_sheet
+
+        png = replaceable(png, (".png",), is_sheet)
+    if html:
+        from .page import is_page, write_page
+
+        html = replaceable(html, (".html", ".htm"), is_page)
+    contents = Contents(store)
     if verify:
         from ..store.verify import find_damage
 
@@ -45,13 +50,9 @@ def inspect_store(
             for index, record in zip(chosen, survey.describe(chosen), strict=True)
         ]
     if png:
-        from .sheet import write_sheet
-
-        write_sheet(survey, chosen, local_output(png))
+        write_sheet(survey, chosen, Path(png))
     if html:
-        from .page import write_page
-
-        write_page(survey, summary, chosen, local_output(html))
+        write_page(survey, summary, chosen, Path(html))
     return summary
 
 

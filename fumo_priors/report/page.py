@@ -2,9 +2,10 @@
 
 import base64
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import jinja2
 import matplotlib
@@ -24,10 +25,13 @@ MOST_PICTURED = 200
 _PICTURE_BYTES = 36_000_000
 _LONG_SIDE = 560
 _MOST_CASES = 200
+# From the start of a path or an address to its last separator. A colon and a space end a path in every message.
+_FOLDERS = re.compile(r"""(?<![^\s'"(])(?:/|[A-Za-z]:\\|\w+://)(?:(?!: ).)*[/\\](?=[^/\\\s])""")
 
 
 def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path: Path) -> None:
     """Statistics cover every sample. Pictures cover `chosen`, or else a selection that the page states."""
+    summary = _without_folders(summary)
     records = survey.describe(range(len(survey.rows)))
     wanted = (chosen or _selection(records))[:MOST_PICTURED]
     pictured, spent = {}, 0
@@ -78,6 +82,19 @@ def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path:
         data=data,
     )
     write_whole(path, page.encode())
+
+
+def is_page(file: IO[bytes]) -> bool:
+    return "· fumo priors</title>".encode() in file.read(2000)
+
+
+def _without_folders(value: Any) -> Any:
+    """The summary with each absolute path cut to its last name, as a report is made to be sent to others."""
+    if isinstance(value, dict):
+        return {key: _without_folders(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(one) for one in value]
+    return _FOLDERS.sub("", value) if isinstance(value, str) else value
 
 
 def _selection(records: list[dict[str, Any]]) -> list[int]:

@@ -4,6 +4,7 @@ import io
 import textwrap
 import warnings
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,12 +13,14 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from .. import png
 from ..errors import FumoError
 from ..files import write_whole
 from ..store.reader import Sample
 from .summary import Survey
 from .views import BOX_COLOUR, SCORES, TARGET, VIEWS, View, pictures
 
+_MAKER = "fumo inspect"
 _DEFAULT_ROWS, _MOST_ROWS = 6, 40
 # In inches, at 100 pixels each.
 _PANEL, _GAP, _LABELS, _TITLES, _LEGENDS = 2.8, 0.08, 1.7, 0.35, 0.55
@@ -64,8 +67,12 @@ def write_sheet(survey: Survey, chosen: list[int], path: Path) -> None:
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # Names may be in any script.
-        figure.savefig(file, format="png")
+        figure.savefig(file, format="png", metadata={"Software": _MAKER})
     write_whole(path, file.getvalue())
+
+
+def is_sheet(file: IO[bytes]) -> bool:
+    return png.texts(file).get("Software") == _MAKER
 
 
 def _draw(axes: Axes, view: View, sample: Sample, picture: np.ndarray | None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,20 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ..duplicates import same_picture_labels
+from ..errors import DamagedStore
+from ..patches import label_shares
+from ..scenes import find_overlap, shown_in
+from ..settings import BRIGHTNESS, IMPORTED, LIGHT
 from ..store.contents import Contents
 from ..store.location import files_below, subfolders
-from ..store.records import FORMAT, SCORE_BINS, SampleRow, Statistics
+from ..store.records import FORMAT, SCORE_BINS
 from .agreement import agreements
-from .duplicates import same_picture_labels
 
 _NARROW_SPREAD = 0.3  # In score; a tenth of the intensity's range.
 _NO_AGREEMENT = 0.1
 _ENOUGH_PAIRS = 10
+_PARTS_FOR_SHARE = 64
 _SHIFT_PIXELS = 0.75  # At short side 768, or in source pixels for smaller photos.
 
 
@@ -28,7 +34,7 @@ class Survey:
         self.contents = contents
         self.against = against
         self.rows = contents.complete
-        self.statistics = _statistics(contents)
+        self.statistics = [contents.maps[row.key].row.statistics for row in self.rows]
         self.agreement, self.brightness, self.agreement_by_sample = agreements([s.cells for s in self.statistics])
         self.duplicates = self._duplicates()
         self.shifted = {
@@ -36,7 +42,7 @@ class Survey:
             for row, one in zip(self.rows, self.statistics, strict=True)
             if one.shift and math.hypot(*one.shift) >= _SHIFT_PIXELS * max(1, min(row.shape) / 768)
         }
-        self.overlap = self._overlap(against) if against else {}
+        self.overlap = find_overlap(shown_in(contents), shown_in(against)) if against else {}
 
     def summary(self) -> dict[str, Any]:
         contents, root = self.contents, self.contents.root
@@ -62,14 +68,16 @@ class Survey:
                 if folder != contents.maps_folder
             },
             "scores": self._scores(pairs) if self.rows else None,
+            "label_share": _label_share(contents),
             "boxes": dict(Counter(one.box_status for one in self.statistics)),
             "agreement": asdict(self.agreement) | {"brightness": asdict(self.brightness)} if pairs else None,
             "duplicates": self.duplicates,
+            "repeats": len(contents.catalog.repeats),
             "shifted": [{"id": sample_id, "x": x, "y": y} for sample_id, (x, y) in self.shifted.items()],
         }
         if self.against:
             summary["against"] = str(self.against.path)
-            summary["overlap"] = [{"id": ours, "other": theirs} for ours, theirs in self.overlap.items()]
+            summary["overlap"] = [{"id": ours, "other": one.other} for ours, one in self.overlap.items()]
         return summary
 
     def describe(self, indices: list[int] | range) -> list[dict[str, Any]]:
@@ -84,7 +92,7 @@ class Survey:
             if row.id in self.shifted:
                 flags.append("target shifted by ({:g}, {:g}) px".format(*self.shifted[row.id]))
             if row.id in self.overlap:
-                flags.append(f"also in the other store, as {self.overlap[row.id]}")
+                flags.append(f"also in the other store, as {self.overlap[row.id].other}")
             agreement = float(self.agreement_by_sample[index])
             records.append(
                 {
@@ -122,32 +130,30 @@ class Survey:
 
     def _duplicates(self) -> list[list[str]]:
         labels = same_picture_labels([s.signature for s in self.statistics], [row.mixed for row in self.rows])
-        groups = defaultdict(list)
+        groups: dict[int, list[str]] = defaultdict(list)
         for index in np.flatnonzero(np.bincount(labels)[labels] > 1):
             groups[labels[index]].append(self.rows[index].id)
+        if repeats := self.contents.catalog.repeats:  # The store lists them once, but their source has them twice.
+            places = {(row.source, row.pair): index for index, row in enumerate(self.rows)}
+            for row in repeats:
+                if (twin := places.get((row.source, row.pair))) is not None:
+                    groups.setdefault(labels[twin], [self.rows[twin].id]).append(row.id)
         return list(groups.values())
 
-    def _overlap(self, other: Contents) -> dict[str, str]:
-        """For each sample whose photo or target is also in `other`, in either role, an id there."""
-        ours, theirs = _pictures(self.rows, self.statistics), _pictures(other.complete, _statistics(other))
-        both = ours + theirs
-        labels = same_picture_labels([one[2] for one in both], [one[1] for one in both]).tolist()
-        their_ids = {label: one[0] for label, one in zip(labels[len(ours) :], theirs, strict=True)}
-        return {one[0]: their_ids[label] for label, one in zip(labels, ours, strict=False) if label in their_ids}
 
+def _label_share(contents: Contents) -> dict[str, float] | None:
+    """Over the patches of up to `_PARTS_FOR_SHARE` evidence parts. Only a language model could say anything else."""
+    if contents.root.scorer.family in (LIGHT, BRIGHTNESS, IMPORTED) or not contents.evidence:
+        return None
+    from ..store.arrays import read_logits
 
-def _statistics(contents: Contents) -> list[Statistics]:
-    return [contents.maps[row.key].row.statistics for row in contents.complete]
-
-
-def _pictures(rows: list[SampleRow], statistics: list[Statistics]) -> list[tuple[str, str, bytes]]:
-    """(id, hash, signature) of each target and mixed image."""
-    return [
-        (row.id, content, signature)
-        for row, one in zip(rows, statistics, strict=True)
-        for content, signature in ((row.target, one.target_signature), (row.mixed, one.signature))
-        if content
-    ]
+    parts = sorted({(located.part, located.place) for located in contents.evidence.values()})
+    shares = [np.empty(0)]
+    for part in parts[:: -(-len(parts) // _PARTS_FOR_SHARE)]:
+        with suppress(DamagedStore):  # `--verify` reports it.
+            shares.append(label_shares(read_logits(*part)))
+    every = np.concatenate(shares)
+    return {"mean": round(float(every.mean()), 4), "min": round(float(every.min()), 4)} if len(every) else None
 
 
 def _bytes_below(folder: Path) -> int:

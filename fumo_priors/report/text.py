@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..progress import counted, first_few, human_bytes
+from ..settings import RunSettings
 from ..store.contents import REPAIR
 
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -20,6 +21,8 @@ def overview(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("Maps", f"{settings} (fingerprint {maps['fingerprint']})"),
         ("On disk", human_bytes(summary["bytes"])),
     ]
+    if summary["repeats"]:
+        lines.insert(1, ("", f"{summary['repeats']:,} more in its sources only repeat these, and are not listed"))
     for folder, size in summary["other_maps"].items():
         lines.append(("", f"{human_bytes(size)} of it is {folder}, from other settings; it can be deleted"))
     if scores := summary["scores"]:
@@ -27,6 +30,9 @@ def overview(summary: dict[str, Any]) -> list[tuple[str, str]]:
             ("Scores", "{min:.2f} to {max:.2f}, mean {mean:.2f}; mean intensity {mean_intensity:.3f}".format(**scores))
         )
         lines.append(("Boxes", ", ".join(f"{status}: {count:,}" for status, count in summary["boxes"].items())))
+    if share := summary["label_share"]:
+        text = "{mean:.1%} of the model's probability fell on the five labels (lowest patch {min:.1%})"
+        lines.append(("Labels", text.format(**share)))
     if agreement := summary["agreement"]:
         lines.append(("Agreement", f"{_correlations(agreement)} with the true reflection"))
         lines.append(("", f"{_correlations(agreement['brightness'])} for plain brightness, the level to beat"))
@@ -38,6 +44,8 @@ def findings(summary: dict[str, Any]) -> list[tuple[str, list[str]]]:
     found = []
     if why := summary["scores"] and summary["scores"]["uninformative"]:
         found.append((f"This scorer is uninformative here: {why}. Training will gain nothing from it.", list[str]()))
+    if (share := summary["label_share"]) and share["mean"] < RunSettings().least_label_share:
+        found.append(("The model would rather answer with other words than the labels, so its scores mean little.", []))
     sections = [
         ("damaged part", f". {REPAIR}", summary["damaged"]),
         ("failed sample", "", ["{id}: {cause}".format(**one) for one in summary["failures"]]),

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from ..errors import FumoError
 from ..evidence import Evidence
 from ..progress import log
-from ..settings import BRIGHTNESS, LIGHT, ScorerIdentity, Settings
+from ..settings import BRIGHTNESS, LIGHT, ScorerIdentity, Settings, changed, refuse_idle
 from ..weights import KEPT_HEAD
 from .backend import Backend
 from .brightness import BrightnessScorer
+from .idle import idle_settings
 
 
 class Scorer(Protocol):
@@ -28,6 +30,7 @@ class Scorer(Protocol):
 def load_scorer(identity: ScorerIdentity, settings: Settings, home: Path) -> Scorer:
     """`home` is the store or the run that `identity` is from, which keeps a light scorer's head."""
     if identity.family == BRIGHTNESS:
+        log.info("Scoring by brightness on the CPU, in float32.")
         return BrightnessScorer()
     if identity.family == LIGHT:
         from .light import LightScorer
@@ -42,6 +45,9 @@ def _load_backend(identity: ScorerIdentity, settings: Settings) -> Backend:
     name = settings.run.backend
     if name == "auto":
         name = "server" if settings.server.urls else "vllm" if _vllm_can_run(settings) else "transformers"
+        chosen = replace(settings, run=replace(settings.run, backend=name))
+        tables = {k: v for k, v in changed(settings, Settings()).items() if not k.startswith("scorer.")}
+        refuse_idle(tables, idle_settings(identity, chosen))
     log.info(f"Scoring with {identity.settings.model} on the {name} backend.")
     if name == "server":
         from .server_backend import ServerBackend

@@ -22,6 +22,7 @@ class Query:
     image: np.ndarray  # (h, w, 3) uint8 RGB, already at the size that the model is to see.
     prompt: str
     max_tokens: int | None = None  # None asks for the labels' log-probabilities in place of a reply.
+    repetition_penalty: float = 1.0  # Always sent, or the checkpoint's own value would fill in.
     answer: Future[Answer] = field(default_factory=Future)
 
 

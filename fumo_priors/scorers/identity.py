@@ -8,7 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from ..errors import FumoError
-from ..settings import BRIGHTNESS, IMPORTED, LIGHT, ScorerIdentity, ScorerSettings
+from ..local_names import require_path
+from ..settings import BRIGHTNESS, IMPORTED, LIGHT, NEW_STORE, ScorerIdentity, ScorerSettings
 from ..weights import LATEST, read_description, weights_file, weights_hash
 
 SHIPPED_HEAD = Path(__file__).with_name("light.safetensors")
@@ -38,6 +39,9 @@ def identify(settings: ScorerSettings, recorded: ScorerIdentity | None, served: 
         identity = replace(recorded, settings=settings)
     else:
         identity = _identify_on_hub(settings, served)
+    if not recorded and identity.family not in (LIGHT, BRIGHTNESS, IMPORTED):
+        unset = {name: value for name, value in NEW_STORE.items() if getattr(settings, name) is None}
+        identity = replace(identity, settings=replace(identity.settings, **unset))
     if recorded and identity.fingerprint != recorded.fingerprint:
         raise FumoError(
             f"This store was made by another scorer. What differs:\n{_differences(recorded, identity)}\n"
@@ -54,6 +58,7 @@ def model_folder(model: str, revision: str) -> str:
     """A local folder with the model's files, downloaded first if it is on the hub."""
     if Path(model).is_dir():
         return model
+    require_path(model, "`model` under [scorer]")
     from huggingface_hub import snapshot_download
 
     revision = "main" if revision == UNKNOWN_REVISION else revision
@@ -92,7 +97,7 @@ def _unavailable(model: str, error: Exception, other_way: str) -> FumoError:
 def _model_type(config: Path) -> str:
     try:
         return str(json.loads(config.read_bytes())["model_type"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise FumoError(f"{config.parent} is not a model: it has no config.json with a model_type.") from None
 
 

@@ -15,10 +15,11 @@ from transformers.utils import logging as transformers_logging
 
 from ..evidence import NOT_ASKED, Evidence
 from ..patches import Shape, averaging, logits_of
+from ..progress import log
 from ..settings import LABELS
 from ..weights import read_description
 from .backbone import Backbone
-from .devices import best_device
+from .devices import best_device, where
 from .identity import model_folder
 
 
@@ -77,6 +78,7 @@ class LightScorer:
             (local := Path(folder, "head")).write_bytes(head_file.read_bytes())
             config = msgspec.convert(read_description(local)["model"], HeadConfig)
             weights = load(local.read_bytes())
+        log.info(f"Scoring with the light scorer {where(best_device())}.")
         self._backbone = load_backbone(config.backbone, config.revision, config.layers, config.tokens)
         self._head = Head(config).to(best_device())
         self._head.load_state_dict(weights)

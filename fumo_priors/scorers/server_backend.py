@@ -1,6 +1,7 @@
 """Queries over HTTP to one or more `vllm serve` processes."""
 
 import base64
+import json
 import os
 import time
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class ServerBackend(Backend):
         if not (self._key.isascii() and self._key.isprintable()):
             raise FumoError(f"{API_KEY_VARIABLE} holds characters that an HTTP header cannot.")
         self._servers = [_Server(_base_url(url)) for url in settings.urls]
+        self._secrets = {self._key}.union(*(_spellings_of_password(server.url) for server in self._servers))
         self._tls = httpx.create_ssl_context()
         self._answered_at, self._given_up = time.monotonic(), 0
         with self._client() as client:
@@ -83,7 +85,9 @@ class ServerBackend(Backend):
             matching = [model["id"] for model in models if _is_model(model, identity)]
             if not matching:
                 served = ", ".join(model["id"] for model in models)
-                raise FumoError(f"{server} serves {served}, not {wanted}. Name that model with --model.")
+                raise FumoError(
+                    f"{server} serves {self._redacted(served)}, not {wanted}. Name that model with --model."
+                )
             server.model = matching[0]
             self._label_ids = label_token_ids(tokenize)
             probe = Query(np.zeros((84, 84, 3), np.uint8), "Rate it.")
@@ -149,7 +153,7 @@ class ServerBackend(Backend):
             "messages": conversation(query.prompt, {"type": "image_url", "image_url": {"url": url}}),
             "max_tokens": query.max_tokens or 1,
             "temperature": 0,
-            "repetition_penalty": 1.0,  # The checkpoint's own value would fill in otherwise.
+            "repetition_penalty": query.repetition_penalty,
         }
         if query.max_tokens:
             return body
@@ -186,15 +190,26 @@ class ServerBackend(Backend):
             raise _Transient(f"{server} sent an answer that is not JSON") from None
 
     def _redacted(self, text: str) -> str:
-        return text.replace(self._key, "***") if self._key else text
+        for secret in sorted(self._secrets - {""}, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
 
 
 def _base_url(address: str) -> httpx.URL:
     address = address.strip() if "://" in address else f"http://{address.strip()}"
     try:
         return httpx.URL(address.rstrip("/").removesuffix("/v1") + "/")
-    except httpx.InvalidURL as error:
-        raise FumoError(f"--server needs an address such as http://localhost:8000 ({error}).") from None
+    except httpx.InvalidURL:  # Its message may quote a password.
+        raise FumoError("--server needs an address such as http://localhost:8000.") from None
+
+
+def _spellings_of_password(url: httpx.URL) -> set[str]:
+    """As typed, as meant, as JSON, and as the header that carries it."""
+    if not url.userinfo:
+        return set()
+    header = base64.b64encode(f"{url.username}:{url.password}".encode()).decode().rstrip("=")
+    secret = url.password or url.username
+    return {url.userinfo.decode().partition(":")[2], secret, json.dumps(secret)[1:-1], header}
 
 
 def _is_model(card: dict[str, Any], identity: ScorerIdentity) -> bool:

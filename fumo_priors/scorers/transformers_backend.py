@@ -8,10 +8,11 @@ from transformers import AutoModelForImageTextToText, StoppingCriteriaList
 from transformers.utils import logging as transformers_logging
 
 from ..errors import FumoError
+from ..progress import log
 from ..settings import ScorerIdentity, TransformersSettings
 from .backend import Answer, Backend, Query
 from .chat import Chat
-from .devices import best_device, has_bfloat16, out_of_memory_means
+from .devices import best_device, has_bfloat16, out_of_memory_means, where
 from .families import processor_options
 from .identity import model_folder
 
@@ -26,12 +27,15 @@ class TransformersBackend(Backend):
         super().__init__()
         folder = model_folder(identity.settings.model, identity.settings.revision)
         device = best_device()
+        precision = "bfloat16" if device.type == "cuda" and has_bfloat16(device) else "float32"
+        log.info(f"The model runs {where(device, precision)}.")
         transformers_logging.disable_progress_bar()
         try:
             self._chat = Chat(folder)
-            self._model = AutoModelForImageTextToText.from_pretrained(
-                folder, dtype=torch.bfloat16 if device.type == "cuda" and has_bfloat16(device) else torch.float32
-            ).to(device)
+            self._model = AutoModelForImageTextToText.from_pretrained(folder, dtype=getattr(torch, precision))
+            if identity.settings.head_dtype == "float32":
+                widen_head(self._model)
+            self._model.to(device)
         except (OSError, ValueError, AttributeError, torch.OutOfMemoryError) as error:
             reason = str(error).partition("\n")[0]
             raise FumoError(f"Cannot load {folder} as a vision-language model: {reason}") from None
@@ -94,13 +98,21 @@ class TransformersBackend(Backend):
             **inputs,
             max_new_tokens=batch[0].max_tokens,
             do_sample=False,
-            repetition_penalty=1.0,
+            repetition_penalty=batch[0].repetition_penalty,
             pad_token_id=self._chat.processor.tokenizer.pad_token_id,
             stopping_criteria=StoppingCriteriaList([lambda *_, **__: self.stopped.is_set()]),
         )
         return list(
             self._chat.processor.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         )
+
+
+def widen_head(model: Any) -> None:
+    """Compute the logits in float32. Near 24, bfloat16 has steps of 0.125, which move a score by up to 0.1."""
+    head = model.get_output_embeddings()
+    for name, parameter in list(head.named_parameters()):  # New ones, as the embeddings may share them.
+        setattr(head, name, torch.nn.Parameter(parameter.float(), requires_grad=False))
+    head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
 def _take(waiting: deque[Query], count: int) -> list[Query]:

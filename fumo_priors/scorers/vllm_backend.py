@@ -28,6 +28,14 @@ from .identity import model_folder
 _QUERIES_PER_ENGINE = 512  # Twice what it runs at once, so that it never waits for the next.
 _PHOTOS_PER_ENGINE = 64
 _SHUTDOWN_SECONDS = 10
+_ENVIRONMENT = {
+    # vLLM would otherwise report usage to its makers, and open its process group to the network.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Building that sampler takes the CUDA toolkit, which pip does not bring, and greedy queries never use it.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
 _OURS = ("model", "revision", "tokenizer", "logprobs_mode", "data_parallel_size")
 
 
@@ -52,7 +60,10 @@ def engine_options(identity: ScorerIdentity, overrides: dict[str, Any], on_gpu: 
         "enable_prefix_caching": False,
         "mm_processor_cache_gb": 0,
     }
-    return defaults | overrides | {"mm_processor_kwargs": processor}
+    if "head_dtype" in (model_overrides := overrides.get("hf_overrides", {})):
+        raise FumoError("`head_dtype` changes the evidence, so it goes under [scorer] and not under [vllm].")
+    head = {"head_dtype": "float32"} if scorer.head_dtype == "float32" else {}
+    return defaults | overrides | {"mm_processor_kwargs": processor, "hf_overrides": model_overrides | head}
 
 
 class VllmBackend(Backend):
@@ -65,7 +76,8 @@ class VllmBackend(Backend):
         environments = [{"CUDA_VISIBLE_DEVICES": group} for group in groups] or [{}] * (settings.run.engines or 1)
         self._engines = [_Engine(options, environment) for environment in environments]
         self.photos_in_flight = _PHOTOS_PER_ENGINE * len(self._engines)
-        log.info(f"Starting {counted(len(self._engines), 'vLLM engine')}; log: {self._engines[0].log_path}")
+        place = f"on {', '.join(groups) or 'the CPU'}, in {options['dtype']}"
+        log.info(f"Starting {counted(len(self._engines), 'vLLM engine')} {place}; log: {self._engines[0].log_path}")
         try:
             for engine in self._engines:
                 engine.receive()
@@ -88,7 +100,7 @@ class VllmBackend(Backend):
                 return
             engine.asked[number] = query
             try:
-                engine.pipe.send((number, query.image, query.prompt, query.max_tokens))
+                engine.pipe.send((number, query.image, query.prompt, query.max_tokens, query.repetition_penalty))
             except OSError:
                 return  # `_collect` reports why.
 
@@ -104,14 +116,12 @@ class _Engine:
         self.asked: dict[int, Query] = {}
         self.room = threading.Semaphore(_QUERIES_PER_ENGINE)
         self._failed = self._stopping = False
-        # vLLM would otherwise report usage to its makers, and open its process group to the network.
-        private = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs, tempfile.NamedTemporaryFile(prefix="fumo-vllm-", suffix=".log", delete=False) as log_file:
             self.log_path = log_file.name
             self._process = psutil.Popen(
                 [sys.executable, "-P", "-u", "-m", vllm_engine.__name__, str(theirs.fileno())],
-                env=private | dict(os.environ) | environment,
+                env=_ENVIRONMENT | dict(os.environ) | environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=log_file,

@@ -13,10 +13,13 @@ _ADMITTED_PER_STEP = 64  # Preparing more at once would hold finished answers ba
 
 
 def main(pipe: Connection) -> None:
-    """Receive the engine's options, then (number, image, prompt, max_tokens) as in `Query`.
+    """Receive the engine's options, then (number, image, prompt, max_tokens, repetition_penalty) as in `Query`.
 
     Send None when ready, then lists of (number, answer or `BadInput`). A string is a fatal error.
     """
+    # On CUDA vLLM forks its core. If that kept the pipe open, the parent would never learn of this process's death.
+    os.set_inheritable(pipe.fileno(), False)
+    os.register_at_fork(after_in_child=pipe.close)
     options = pipe.recv()
     incoming: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(pipe, incoming), daemon=True).start()
@@ -53,15 +56,15 @@ def _serve(pipe: Connection, incoming: "queue.SimpleQueue[tuple[Any, ...]]", opt
 
     chat = Chat(options["model"])
     engine = LLM(**options).llm_engine
-    greedy = {"temperature": 0, "repetition_penalty": 1.0, "output_kind": RequestOutputKind.FINAL_ONLY}
+    greedy = {"temperature": 0, "output_kind": RequestOutputKind.FINAL_ONLY}
     labels = SamplingParams(max_tokens=1, logprob_token_ids=chat.label_ids, detokenize=False, **greedy)
 
-    def admit(number: int, image: Any, prompt: str, max_tokens: int | None) -> None:
+    def admit(number: int, image: Any, prompt: str, max_tokens: int | None, penalty: float) -> None:
         request = {
             "prompt_token_ids": list(chat.token_ids(prompt)),
             "multi_modal_data": {"image": Image.fromarray(image)},
         }
-        sampling = SamplingParams(max_tokens=max_tokens, **greedy) if max_tokens else labels
+        sampling = SamplingParams(max_tokens=max_tokens, repetition_penalty=penalty, **greedy) if max_tokens else labels
         try:
             engine.add_request(str(number), engine.renderer.render_cmpl([request])[0], sampling)
         except (ValueError, VLLMValidationError) as error:

@@ -65,7 +65,7 @@ class VlmScorer:
         seen = self._for_model(image, self._settings.box_max_pixels)
         height, width = box_extent(self._family, seen.shape[:2])
         prompt = self._settings.box_prompt.replace("{width}", str(width)).replace("{height}", str(height))
-        return Query(seen, prompt, self._settings.box_max_tokens)
+        return Query(seen, prompt, self._settings.box_max_tokens, self._settings.box_repetition_penalty or 1.0)
 
     def _record_boxes(self, query: Query, evidence: Evidence) -> None:
         seen: Shape = query.image.shape[:2]

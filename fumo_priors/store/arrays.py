@@ -112,6 +112,8 @@ def _read(part: str, name: str, selection: tuple[int | slice, ...], expected: in
         data = np.ascontiguousarray(_open(part, name)[selection])
     # Each codec rejects bad bytes in its own way. Other errors, such as a lost connection, are not damage.
     except (FileNotFoundError, ValueError, RuntimeError, LookupError, TypeError) as error:
+        if isinstance(error, RuntimeError) and "zstd" not in str(error).lower():  # Such as a thread that cannot start.
+            raise FumoError(f"Reading {part}/{name} failed ({error}). The store is unchanged; run again.") from error
         raise DamagedStore(f"{part}/{name} cannot be read ({error}). {REPAIR}") from error
     if checksum(data) != expected:
         raise DamagedStore(f"{part}/{name} is missing or has been altered. {REPAIR}")

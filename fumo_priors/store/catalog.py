@@ -1,65 +1,132 @@
-"""Bringing a store's list of samples up to date with the sources of one run."""
+"""The rule for sources: how one command's sources change a store's list of samples."""
 
 import os
 from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from pathlib import PurePath
+from typing import Literal
 
 from msgspec.structs import replace
 
-from ..layouts import IMAGE_SUFFIXES
+from ..errors import FumoError
+from ..progress import counted, first_few
 from .records import Catalog, SampleRow, SourceRow
 
+OnSharing = Literal["refuse", "add", "replace"]
+Members = dict[str, SampleRow]  # One source's samples, by their ids within it.
 
-def merge(old: Catalog, listed: dict[str, list[SampleRow]]) -> tuple[Catalog, list[SampleRow], int]:
-    """The new catalog, this run's samples as they stand in it, and how many samples left it.
 
-    `listed` has each source's samples by its origin. A source replaces its own earlier samples, and those of
-    the same dataset under another path. Other sources keep their samples and their ids.
-    """
+def merge(old: Catalog, listed: dict[str, list[SampleRow]], on_sharing: OnSharing) -> Catalog:
+    """The catalog after a command whose sources hold `listed`, by their origins. Only contents are compared."""
     prefixes = {source.origin: source.prefix for source in old.sources}
-    samples: dict[str, dict[str, SampleRow]] = {origin: {} for origin in prefixes}
-    for sample in old.samples:
-        source = old.sources[sample.source]
-        samples[source.origin][sample.id.removeprefix(source.prefix)] = sample
+    members: dict[str, Members] = {origin: {} for origin in prefixes}
+    for row in (*old.samples, *old.repeats):
+        source = old.sources[row.source]
+        members[source.origin][row.id.removeprefix(source.prefix)] = row
 
-    dropped = 0
-    for origin, rows in listed.items():
-        fresh = {row.id: row for row in rows}
-        dropped += len(samples.get(origin, {}).keys() - fresh.keys())
-        for other, theirs in samples.items():
-            if other not in listed and (unchanged := _unchanged(fresh, theirs)):
-                rest = {name: row for name, row in theirs.items() if name not in fresh}
-                # A split or a moved copy stands for the whole dataset; one photo, or a slight overlap, does not.
-                replaces = not origin.lower().endswith(IMAGE_SUFFIXES) and 2 * unchanged > min(len(fresh), len(theirs))
-                samples[other] = {} if replaces else rest
-                dropped += len(rest) * replaces
-                prefixes.setdefault(origin, prefixes[other])
-        samples[origin] = fresh
+    newcomers = [origin for origin in listed if origin not in members]
+    unnamed = {origin: rows for origin, rows in members.items() if origin not in listed}
+    moved = _moves({origin: listed[origin] for origin in newcomers}, unnamed)
+    unnamed = {origin: rows for origin, rows in unnamed.items() if origin not in moved}
+    if on_sharing == "refuse":
+        _refuse_sharing({origin: listed[origin] for origin in newcomers if origin not in moved.values()}, unnamed)
 
-    samples = {origin: rows for origin, rows in samples.items() if rows}
-    for attempt in range(len(samples) + 1):
-        ids = Counter(prefixes.get(origin, "") + name for origin, rows in samples.items() for name in rows)
-        colliding = [o for o in listed if any(ids[prefixes.get(o, "") + name] > 1 for name in samples[o])]
+    kept = [moved.get(origin, origin) for origin in members if on_sharing != "replace" or origin not in unnamed]
+    members = {
+        origin: {row.id: row for row in listed[origin]} if origin in listed else members[origin]
+        for origin in dict.fromkeys([*kept, *listed])
+    }
+    prefixes = {moved.get(origin, origin): prefix for origin, prefix in prefixes.items()}
+    # A sample that is listed keeps its place, whatever copies of it arrive.
+    places = ((old.sources[row.source], row.id) for row in old.samples)
+    seniors = [(moved.get(one.origin, one.origin), name.removeprefix(one.prefix)) for one, name in places]
+    firsts = _first_listings(members, seniors)
+    prefixes = distinct_prefixes(firsts, prefixes, listed)
+
+    catalog = Catalog([SourceRow(origin, prefixes[origin]) for origin in members])
+    for number, source in enumerate(catalog.sources):
+        for name, row in members[source.origin].items():
+            if (row.id, row.source) != (source.prefix + name, number):
+                row = replace(row, id=source.prefix + name, source=number)
+            (catalog.samples if name in firsts[source.origin] else catalog.repeats).append(row)
+    return catalog
+
+
+def samples_of(catalog: Catalog, origins: Collection[str]) -> list[SampleRow]:
+    """The listed samples that these sources hold, some perhaps under the name of another source that has them."""
+    ours = {number for number, source in enumerate(catalog.sources) if source.origin in origins}
+    repeated = {(row.pair, row.reflection, row.prior) for row in catalog.repeats if row.source in ours}
+    return [
+        row
+        for row in catalog.samples
+        if row.source in ours or (repeated and (row.pair, row.reflection, row.prior) in repeated)
+    ]
+
+
+def distinct_prefixes(
+    names: Mapping[str, Collection[str]], earlier: dict[str, str], movable: Collection[str]
+) -> dict[str, str]:
+    """For each source, what to put before its names so that no two ids are equal. Only `movable` ones change."""
+    prefixes = {origin: earlier[origin] for origin in names if origin in earlier}
+    for attempt in range(len(names) + 1):
+        ids = Counter(prefixes.get(origin, "") + name for origin, some in names.items() for name in some)
+        colliding = [o for o in names if any(ids[prefixes.get(o, "") + name] > 1 for name in names[o])]
+        colliding = [origin for origin in colliding if origin in movable] or colliding
         # A source that is already in the store gives up its ids only if no new one can make way.
-        for origin in [origin for origin in colliding if origin not in prefixes] or colliding:
-            prefixes[origin] = _distinct_name(origin, list(samples)) + ("/" if attempt < 2 else f"-{attempt}/")
+        for origin in [origin for origin in colliding if origin not in earlier] or colliding:
+            prefixes[origin] = _distinct_name(origin, list(names)) + ("/" if attempt < 2 else f"-{attempt}/")
         if not colliding:
             break
-
-    catalog = Catalog([SourceRow(origin, prefixes.get(origin, "")) for origin in samples])
-    for number, source in enumerate(catalog.sources):
-        for name, row in samples[source.origin].items():
-            final_id = source.prefix + name
-            stays = (row.id, row.source) == (final_id, number)
-            catalog.samples.append(row if stays else replace(row, id=final_id, source=number))
-    return catalog, [row for row in catalog.samples if catalog.sources[row.source].origin in listed], dropped
+    return {origin: prefixes.get(origin, "") for origin in names}
 
 
-def _unchanged(ours: dict[str, SampleRow], theirs: dict[str, SampleRow]) -> int:
-    """How many samples have the same name and photo in both, or 0 if the names mostly stand for other photos."""
-    shared = [name for name in ours.keys() & theirs.keys() if ours[name].mixed and theirs[name].mixed]
-    unchanged = sum(ours[name].mixed == theirs[name].mixed for name in shared)
-    return unchanged if 2 * unchanged >= len(shared) else 0
+def _pairs(rows: Iterable[SampleRow]) -> frozenset[tuple[str, str]]:
+    return frozenset(row.pair for row in rows if not row.problem)
+
+
+def _moves(newcomers: dict[str, list[SampleRow]], unnamed: dict[str, Members]) -> dict[str, str]:
+    """The new origin, by the old one, of each source whose very samples have come under another path."""
+    if not (newcomers and unnamed):
+        return {}
+    arrived = {_pairs(rows): origin for origin, rows in reversed(newcomers.items())}
+    found = ((origin, _pairs(rows.values())) for origin, rows in unnamed.items())
+    return {origin: arrived[pairs] for origin, pairs in found if pairs and pairs in arrived}
+
+
+def _refuse_sharing(newcomers: dict[str, list[SampleRow]], unnamed: dict[str, Members]) -> None:
+    if not (newcomers and unnamed):
+        return
+    holders: dict[str, list[str]] = {}
+    for origin, rows in unnamed.items():
+        for photo in {row.mixed for row in rows.values()} - {""}:
+            holders.setdefault(photo, []).append(origin)
+    lines = [
+        f"{origin} ({counted(len(rows), 'sample')}) shares {counted(count, 'photo')} with "
+        f"{other} ({counted(len(unnamed[other]), 'sample')})"
+        for origin, rows in newcomers.items()
+        for other, count in Counter(o for photo in {row.mixed for row in rows} for o in holders.get(photo, [])).items()
+    ]
+    if lines:
+        raise FumoError(
+            f"The store already lists some of these photos, from a source that this command does not name:\n"
+            f"{first_few(lines)}\n"
+            "Give --replace to list exactly this command's sources, as for a split or a cleaned manifest, or --add "
+            "to keep both. Neither scores a photo again."
+        )
+
+
+def _first_listings(members: dict[str, Members], seniors: list[tuple[str, str]]) -> dict[str, set[str]]:
+    """Each source's names that go on the list: a pair once in all, and a lone photo from one source only."""
+    firsts: dict[str, set[str]] = {origin: set() for origin in members}
+    holders: dict[Hashable, Hashable] = {}
+    everyone = ((origin, name) for origin, rows in members.items() for name in rows)
+    for places in (seniors, everyone):
+        for origin, name in places:
+            if row := members.get(origin, {}).get(name):
+                holder = (origin, name) if row.target else origin
+                if row.problem or holders.setdefault(row.pair, holder) == holder:
+                    firsts[origin].add(name)
+    return firsts
 
 
 def _distinct_name(origin: str, origins: list[str]) -> str:

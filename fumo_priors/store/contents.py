@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 
 from .location import subfolders
-from .records import Catalog, EvidenceRow, FileRow, LayerRow, MapRow, SampleRow, read_record
+from .records import Catalog, EvidenceRow, FileRow, LayerRow, MapRow, Root, SampleRow, read_record
 from .snapshot import Located, Snapshot, keep_fullest
 
 REPAIR = "To repair it, run its `fumo precompute` again with --verify."
@@ -21,8 +21,8 @@ class Contents(Snapshot):
     maps: dict[str, Located[MapRow]]
     layers: dict[str, Located[LayerRow]]
 
-    def __init__(self, path: str | Path, leave_out: dict[Path, str] | None = None) -> None:
-        super().__init__(path, leave_out=leave_out)
+    def __init__(self, path: str | Path, root: Root | None = None, leave_out: dict[Path, str] | None = None) -> None:
+        super().__init__(path, root, leave_out)
         self.evidence: dict[str, Located[EvidenceRow]] = {}
         for located in self._walk_evidence():
             keep_fullest(self.evidence, located)

@@ -26,7 +26,11 @@ def store_path(path: str | Path) -> Path:
 
         # Other writers add parts all the time, so no listing may be remembered.
         remote: Any = UPath(str(path).rstrip("/"), use_listings_cache=False)
-        remote.fs.ls(remote.path.partition("/")[0])
+        try:
+            remote.fs.ls(remote.path)  # Credentials may be limited to the store's own prefix.
+        except FileNotFoundError as error:
+            if error.__cause__:  # The server's own error, about the bucket. Else the store is yet to be made.
+                raise
     except ImportError as error:
         raise FumoError(f"A store at {path} needs fumo's `s3` extra ({error}).") from None
     except Exception as error:  # Each storage client has its own errors.
@@ -37,7 +41,7 @@ def store_path(path: str | Path) -> Path:
 def subfolders(folder: Any) -> list[Path]:
     with suppress(FileNotFoundError, NotADirectoryError):
         if not is_remote(folder):
-            return sorted(child for child in folder.iterdir() if child.is_dir())
+            return sorted(Path(child.path) for child in os.scandir(folder) if child.is_dir())
         listed = folder.fs.ls(folder.path, detail=True)
         names = sorted(one["name"].rstrip("/").rpartition("/")[2] for one in listed if one["type"] == "directory")
         return [folder / name for name in names]
@@ -52,7 +56,7 @@ def files_below(folder: Any) -> dict[str, FileInfo]:
             for name, one in folder.fs.find(folder.path, detail=True).items()
         }
     found = {}
-    for place, _, names in os.walk(folder):
+    for place, _, names in os.walk(folder, onerror=_raise_unless_gone):
         for file in (f"{place}/{name}" for name in names):
             with suppress(FileNotFoundError):  # A running job has just renamed or removed it.
                 status = os.stat(file)  # noqa: PTH116 (pathlib is slow)
@@ -60,8 +64,24 @@ def files_below(folder: Any) -> dict[str, FileInfo]:
     return found
 
 
+def move_folder(folder: Any, destination: Any) -> None:
+    if is_remote(folder):
+        for name in files_below(folder):
+            folder.fs.mv((folder / name).path, (destination / name).path)
+        return
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):  # Another shard has just done it.
+        folder.rename(destination)
+
+
 def remove_folder(folder: Any) -> None:
     if not is_remote(folder):
         shutil.rmtree(folder, ignore_errors=True)
     elif files := folder.fs.find(folder.path):
         folder.fs.rm(files)
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    """`os.walk` would pass over a folder that fails to list, and its files would seem to be missing."""
+    if not isinstance(error, FileNotFoundError):
+        raise error

@@ -13,7 +13,7 @@ from ..errors import DamagedStore, FumoError
 from ..evidence import BoxQuery
 from ..files import write_whole
 from ..patches import Shape
-from ..settings import MapSettings, ScorerIdentity
+from ..settings import MapSettings, ScorerIdentity, fingerprint
 
 FORMAT = 1
 RECORD_FILE = "zarr.json"
@@ -33,6 +33,10 @@ class Root(Struct):
     scorer_fingerprint: str
     maps_fingerprint: str
 
+    @classmethod
+    def of(cls, scorer: ScorerIdentity, maps: MapSettings) -> "Root":
+        return cls(scorer, maps, scorer.fingerprint, fingerprint(scorer.fingerprint, maps))
+
 
 class SampleRow(Row):
     """A sample, with its files as content hashes."""
@@ -46,6 +50,11 @@ class SampleRow(Row):
     prior: str = ""
     group: str = ""
     problem: str = ""  # Set where the files could not be listed; the hashes are then empty.
+    cut_from: str = ""  # The hash of the photo that a synthetic pair's scene came from.
+
+    @property
+    def pair(self) -> tuple[str, str]:
+        return self.mixed, self.target
 
     @property
     def key(self) -> str:
@@ -65,6 +74,7 @@ class SourceRow(Row):
 class Catalog(Struct):
     sources: list[SourceRow] = []
     samples: list[SampleRow] = []
+    repeats: list[SampleRow] = []  # Not listed, as `samples` has their pairs. One steps in if its twin goes.
 
 
 class FileRow(Row):
@@ -167,5 +177,5 @@ def read_record(folder: Path, kind: type[Record]) -> Record | None:
         return msgspec.json.decode(attributes.fumo, type=kind) if attributes.fumo_format else None
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise DamagedStore(f"{path} is damaged: {error}.") from None

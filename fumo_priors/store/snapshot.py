@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from ..errors import DamagedStore, FumoError
-from ..files import is_remote
+from ..files import exists, is_remote
 from ..settings import IMPORTED
 from .location import files_below, store_path, subfolders
 from .records import RECORD_FILE, EvidenceIndex, EvidenceRow, MapIndex, Marker, Root, SampleRow, read_record
@@ -139,4 +139,4 @@ def keep_fullest(evidence: dict[str, Located[EvidenceRow]], found: Located[Evide
 
 
 def is_committed(part: Path) -> bool:
-    return (part / RECORD_FILE).exists()
+    return exists(part / RECORD_FILE)

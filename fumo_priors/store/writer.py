@@ -3,17 +3,16 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import Timeout
 
 from ..errors import FumoError
 from ..files import is_remote, is_vacant, lock_of, write_whole
 from ..progress import counted, first_few, log
-from ..settings import MapSettings, ScorerIdentity, fingerprint
-from .catalog import merge
+from ..settings import MapSettings, ScorerIdentity
+from .catalog import OnSharing, merge, samples_of
 from .contents import read_files
-from .location import remove_folder, subfolders
+from .location import move_folder, remove_folder, subfolders
 from .records import RECORD_FILE, Catalog, FileRow, Root, SampleRow, read_record, write_record
 from .snapshot import Coverage, is_committed
 from .verify import find_damage
@@ -33,11 +32,6 @@ def has_results(path: Path) -> bool:
     return any(is_committed(part) for folder in folders for part in subfolders(folder))
 
 
-class Registered(NamedTuple):
-    samples: list[SampleRow]  # This job's, with their final ids.
-    others: list[SampleRow]  # The usable samples of the store's other sources.
-
-
 class Writer:
     """One job's hold on a store. Jobs with different names can write at the same time."""
 
@@ -45,13 +39,15 @@ class Writer:
         self.path = path
         self.name = name
         self._earlier_root: Root | None = None
-        self.root = Root(scorer, maps, scorer.fingerprint, fingerprint(scorer.fingerprint, maps))
+        self.root = Root.of(scorer, maps)
 
     def register(
-        self, listed: dict[str, list[SampleRow]], files: dict[str, FileRow], files_are_known: bool
-    ) -> Registered:
-        """Record the settings and the sources' samples."""
+        self, listed: dict[str, list[SampleRow]], files: dict[str, FileRow], files_are_known: bool, sharing: OnSharing
+    ) -> list[SampleRow]:
+        """Record the settings and the sources' samples. Gives those samples as the store lists them."""
         with lock_of(self.path, "records"):
+            old = read_record(self.path / "catalog", Catalog) or Catalog()
+            catalog = merge(old, listed, sharing)  # First, so that a refusal changes nothing.
             self._earlier_root = read_record(self.path, Root)
             if self._earlier_root != self.root:
                 write_record(self.path, self.root)
@@ -59,20 +55,12 @@ class Writer:
                 if not is_committed(self.path / kind / name):
                     write_record(self.path / kind)
                     write_record(self.path / kind / name, self.root)
-
-            old = read_record(self.path / "catalog", Catalog) or Catalog()
-            catalog, samples, dropped = merge(old, listed)
             if catalog != old:
                 write_record(self.path / "catalog", catalog)
+                _say_what_changed(old, catalog)
             if catalog != old or not files_are_known:
                 self._record_files(files, catalog)
-        if dropped:
-            log.warning(
-                f"{counted(dropped, 'sample')} no longer in the source left the store's list. "
-                "Their priors stay cached, in case they come back."
-            )
-        ours = {sample.source for sample in samples}
-        return Registered(samples, [row for row in catalog.samples if row.source not in ours and not row.problem])
+        return samples_of(catalog, listed)
 
     def withdraw_unused_settings(self) -> None:
         """After a refusal, go back to the maps that the store had, unless some have been made with the new settings."""
@@ -85,7 +73,7 @@ class Writer:
         return Coverage(self.path, self.root)
 
     def repair(self, verify: bool) -> Coverage:
-        """Remove unfinished and damaged parts, so that their work is pending again."""
+        """Remove unfinished parts and move damaged ones aside, so that their work is pending again."""
         found = self.coverage()
         sound = {*found.evidence_parts, *found.map_parts}
         for part in subfolders(found.evidence_folder) + subfolders(found.maps_folder):
@@ -96,10 +84,12 @@ class Writer:
             write_whole(marker, marker.read_bytes(), durable=True)  # A copied store is then read back only once.
         if not damage:
             return found
-        log.warning(f"Redoing {counted(len(damage), 'damaged part')}:\n{first_few(list(damage.values()))}")
+        log.warning(
+            f"Redoing {counted(len(damage), 'damaged part')}. What is left of each goes to {self.path / 'damaged'}, "
+            f"which you can delete:\n{first_few(list(damage.values()))}"
+        )
         for part in damage:
-            (part / RECORD_FILE).unlink(missing_ok=True)
-            remove_folder(part)
+            move_folder(part, self.path / "damaged" / part.parent.parent.name / f"{part.name}-{time.time_ns():x}")
         return self.coverage()
 
     def record_failures(self, causes: dict[str, str]) -> None:
@@ -113,7 +103,9 @@ class Writer:
         """`files`, and those recorded earlier that the catalog still needs."""
         others = {path: file for path, file in read_files(self.path).items() if path not in files}
         if others:
-            in_use = {key for row in catalog.samples for key in (row.mixed, row.prior, *row.layers)}
+            in_use = {
+                key for row in (*catalog.samples, *catalog.repeats) for key in (row.mixed, row.prior, *row.layers)
+            }
             files = {path: file for path, file in others.items() if file.hash in in_use} | files
         write_record(self.path / "files", files)
 
@@ -128,3 +120,12 @@ class Writer:
             with suppress(Timeout), lock_of(self.path, writer).acquire(blocking=False):
                 if not is_committed(part):
                     remove_folder(part)
+
+
+def _say_what_changed(old: Catalog, new: Catalog) -> None:
+    if gone := old.samples and {row.mixed for row in old.samples} - {row.mixed for row in new.samples} - {""}:
+        log.warning(
+            f"{counted(len(gone), 'photo')} left the store's list. Their priors stay cached, in case they come back."
+        )
+    if len(new.repeats) > len(old.repeats):
+        log.info(f"{counted(len(new.repeats), 'sample')} only repeat others, and each is listed once.")

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import httpx
 import torch
 from accelerate import init_empty_weights
 from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
-from transformers import AutoTokenizer, CLIPTextModel
+from huggingface_hub import hf_hub_download
+from transformers import CLIPTextModel, CLIPTokenizer
 
 from fumo_priors.errors import FumoError
 
@@ -18,9 +20,22 @@ _SMALL_PROMPT = (1, 8)
 
 
 def new_coarse_model(settings: CoarseSettings) -> CoarseModel:
-    load = _small_parts if settings.base == FIXED_AUTOENCODER else _stable_diffusion_parts
-    unet, vae, prompt, scheduler = load(settings)
-    return assemble(unet, vae, prompt, scheduler, settings)
+    if settings.base == FIXED_AUTOENCODER:
+        return assemble(*_small_parts(settings), settings)
+    try:
+        folder = Path(settings.base).expanduser()
+        # Any other name stays as it is: on Windows, a `Path` would turn a hub id's slash round.
+        base, commit = (str(folder), None) if folder.is_dir() else (settings.base, _commit(settings))
+        parts = _stable_diffusion_parts(base, commit, settings.prompt)
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise FumoError(
+            f"Cannot load the base model {settings.base}: {reason}\nGive a local copy of Stable Diffusion 2.1 in "
+            "diffusers' layout with --base FOLDER, or use --preset small, which needs none."
+        ) from None
+    model = assemble(*parts, settings)
+    model.config.base_commit = commit
+    return model
 
 
 def assemble(unet: Any, vae: Any, prompt: torch.Tensor, scheduler: Any, settings: CoarseSettings) -> CoarseModel:
@@ -42,24 +57,22 @@ def _config(network: Any) -> dict[str, Any]:
     return {name: value for name, value in network.config.items() if not name.startswith("_")}
 
 
-def _stable_diffusion_parts(settings: CoarseSettings) -> tuple[Any, Any, torch.Tensor, Any]:
-    def load(kind: Any, part: str) -> Any:
-        return kind.from_pretrained(str(Path(settings.base).expanduser()), subfolder=part, revision=settings.revision)
+def _commit(settings: CoarseSettings) -> str:
+    return Path(hf_hub_download(settings.base, "unet/config.json", revision=settings.revision)).parents[1].name
 
-    try:
-        scheduler = load(DDPMScheduler, "scheduler")
-        tokenizer, text_encoder = load(AutoTokenizer, "tokenizer"), load(CLIPTextModel, "text_encoder").float()
-        unet, vae = load(UNet2DConditionModel, "unet"), load(AutoencoderKL, "vae")
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise FumoError(
-            f"Cannot load the base model {settings.base}: {reason}\nGive a local copy of Stable Diffusion 2.1 in "
-            "diffusers' layout with --base FOLDER, or use --preset small, which needs none."
-        ) from None
+
+def _stable_diffusion_parts(base: str, commit: str | None, prompt: str) -> tuple[Any, Any, torch.Tensor, Any]:
+    def load(kind: Any, part: str) -> Any:
+        return kind.from_pretrained(base, subfolder=part, revision=commit)
+
+    scheduler = load(DDPMScheduler, "scheduler")
+    # Offline, `AutoTokenizer` would ask for a tokenizer/config.json, which Stable Diffusion lacks.
+    tokenizer, text_encoder = load(CLIPTokenizer, "tokenizer"), load(CLIPTextModel, "text_encoder").float()
+    unet, vae = load(UNet2DConditionModel, "unet"), load(AutoencoderKL, "vae")
     if unet.config.addition_embed_type or unet.config.in_channels != vae.config.latent_channels:
-        raise FumoError(f"{settings.base} is not a Stable Diffusion 1 or 2 text-to-image model.")
+        raise FumoError(f"{base} is not a Stable Diffusion 1 or 2 text-to-image model.")
     length = text_encoder.config.max_position_embeddings
-    tokens = tokenizer(settings.prompt, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    tokens = tokenizer(prompt, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
     with torch.no_grad():
         return unet, vae, text_encoder(tokens.input_ids)[0], scheduler
 

@@ -12,6 +12,7 @@ from fumo_priors.gate import gate
 
 from ..settings import GateMode
 from . import Images, RemovalModel
+from .attention import UpcastingAttention
 from .autoencoders import FixedAutoencoder, StableAutoencoder
 
 
@@ -23,6 +24,7 @@ class CoarseConfig(Struct):
     gate: GateMode
     beta_max: float
     beta: float = 0.0  # Where the schedule stood when the weights were saved.
+    base_commit: str | None = None  # Of a base from the hub.
 
 
 class CoarseModel(RemovalModel):
@@ -40,6 +42,8 @@ class CoarseModel(RemovalModel):
         # Its input is a latent, and its blocks' outputs are the residuals as they are.
         del self.control.controlnet_cond_embedding, self.control.controlnet_down_blocks
         del self.control.controlnet_mid_block
+        for network in (self.unet, self.control):
+            network.set_attn_processor(UpcastingAttention())
         self.register_buffer("prompt", torch.zeros(1, *config.prompt_shape))
         self.register_buffer("signal_levels", torch.zeros(config.timesteps))
         self.multiple = self.autoencoder.factor * 2 ** (len(self.unet.down_blocks) - 1)

@@ -6,8 +6,9 @@ from fumo_priors.images import resize
 from fumo_priors.store.reader import Store
 
 from ..augment import Example
+from ..carry import carry
 from ..data import Crops
-from ..inference import restore, to_uint8
+from ..inference import prepare, restore, tile_side, to_uint8, working_maps
 from ..metrics import psnr, ssim
 from ..models import RemovalModel
 from ..settings import TrainSettings
@@ -29,17 +30,16 @@ class RemovalObjective(Objective):
     def validate(self) -> Validation | None:
         if not self.held_out:
             return None
-        ids = self.held_out.ids
+        ids, data = self.held_out.ids, self.settings.data
+        maps = working_maps(self.crops.stores[0].maps, data)
         places = np.linspace(0, len(ids) - 1, min(len(ids), self.settings.train.validate_samples)).round()
         figures, rows = [], []
         for number, place in enumerate(places.astype(int)):
             sample = self.held_out[ids[place]]
             assert sample.target is not None
-            images = {"mixed": sample.mixed / np.float32(255)}
-            if self.model.needs_priors:
-                images |= {"intensity": sample.intensity[..., None], "residual": sample.residual}
-            outputs = restore(self.model, images, self.crops.crop, self.settings.train.precision)
-            result = to_uint8(outputs.pop("result"))
+            prepared = prepare(sample.mixed, sample.intensity if self.model.needs_priors else None, maps)
+            outputs = restore(self.model, prepared.inputs, tile_side(data), self.settings.train.precision)
+            result = carry(prepared.photo, prepared.working, outputs.pop("result"))
             figures.append([score(image, sample.target) for image in (result, sample.mixed) for score in (psnr, ssim)])
             if number % -(-len(places) // _GRID_ROWS) == 0:
                 size = (max(1, min(2 * _GRID_WIDTH, _GRID_WIDTH * sample.shape[0] // sample.shape[1])), _GRID_WIDTH)

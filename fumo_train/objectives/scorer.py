@@ -18,6 +18,7 @@ from fumo_priors.measure import agreement_cells
 from fumo_priors.patches import expected_scores, logits_of, patch_means, spread_over_labels
 from fumo_priors.progress import counted, log, progress_bar
 from fumo_priors.report.agreement import agreements, spearman
+from fumo_priors.scenes import scene_labels, shown_in
 from fumo_priors.scorers.backbone import Backbone
 from fumo_priors.scorers.identity import pin_revision
 from fumo_priors.scorers.light import Head, HeadConfig, load_backbone, pool_to_patches
@@ -64,8 +65,8 @@ def plan_lessons(
     if held_out:
         validation = [Lesson(held_out, row) for row in held_out.contents.complete]
     else:
-        marks = [(lesson.row.mixed, lesson.row.target, lesson.row.group) for lesson in training]
-        held = hold_out(marks, settings.scorer.holdout, settings.train.seed)
+        scenes = scene_labels([one for store in stores for one in shown_in(store.contents)])
+        held = hold_out(scenes, settings.scorer.holdout, settings.train.seed)
         validation = [training[index] for index in sorted(held)]
         training = [lesson for index, lesson in enumerate(training) if index not in held]
     if len(training) > settings.scorer.most_samples:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..store.records import SIGNATURE_SIDE
+from .store.records import SIGNATURE_SIDE
 
 _TOLERANCE = 3  # Grey levels, in every cell of the signature.
 _CONTRAST_SHARE = 0.2  # Of the signature's own spread, so that two dark or plain pictures do not match.
@@ -37,11 +37,16 @@ def same_picture_labels(signatures: Sequence[bytes], hashes: Sequence[str]) -> n
             close = np.abs(cells[one] - cells[other]).max(axis=1, initial=0) < tolerance[one]
             pairs.append(np.stack([distinct[one[close]], distinct[other[close]]]))
 
-    labels = np.arange(len(hashes))
-    one, other = np.concatenate(pairs, axis=1)
-    while (labels[one] != labels[other]).any():
-        lower = np.minimum(labels[one], labels[other])
-        np.minimum.at(labels, one, lower)
-        np.minimum.at(labels, other, lower)
-        labels = labels[labels]
-    return labels[originals]
+    return components(len(hashes), np.concatenate(pairs, axis=1))[originals]
+
+
+def components(count: int, links: np.ndarray) -> np.ndarray:
+    """(count,): for each item, the lowest one that the (2, n) `links` connect it with."""
+    if not links.size:  # Then a summary is spared importing SciPy.
+        return np.arange(count)
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
+    labels = connected_components(graph, directed=False)[1]
+    return np.unique(labels, return_index=True)[1][labels]
