@@ -19,10 +19,10 @@ from typer.core import TyperCommand
 import fumo_priors
 import fumo_train
 from fumo_priors.errors import FumoError
-from fumo_priors.progress import counted, first_few, log
+from fumo_priors.runtime.progress import counted, first_few, log
 
 if TYPE_CHECKING:
-    from fumo_priors.sources import Source
+    from fumo_priors.datasets.sources import Source
 
 app = typer.Typer(
     help="Precompute, inspect and train from reflection priors.",
@@ -79,7 +79,7 @@ def demo(
     result = fumo_train.run_demo(output, train=train)
     _print_summary(result.summary)
     if result.scores:
-        from fumo_train.evaluation import as_table
+        from fumo_train.evaluation.tables import as_table
 
         _say(f"\n{as_table(result.scores, per_image=False)}\nThe results are in {result.outputs}")
     _say(f"\nOpen the report: {result.report}")
@@ -231,7 +231,7 @@ def export(
 
 @command
 def train(
-    kind: Annotated[Literal["coarse", "refine", "ragnet", "scorer"], Argument(help="What to train.")],
+    kind: Annotated[str, Argument(metavar="METHOD", help="coarse, refine, ragnet or scorer.")],
     priors: Annotated[list[str], Option(metavar="STORE...", help="The stores to train from.")],
     output: Annotated[Path, _output("RUN", "The run's folder, to create or continue.")],
     preset: Annotated[
@@ -344,7 +344,7 @@ def evaluate(
     target: Target = None,
 ) -> None:
     """Score results against the truth, beside the untouched input."""
-    from fumo_train import evaluation
+    from fumo_train.evaluation import tables
 
     if as_json and as_csv:
         raise FumoError("--json and --csv exclude each other.")
@@ -354,7 +354,7 @@ def evaluate(
     if as_json:
         print(json.dumps(scores, indent=2))
     else:
-        _say(evaluation.as_csv(scores).rstrip("\n") if as_csv else evaluation.as_table(scores, per_image))
+        _say(tables.as_csv(scores).rstrip("\n") if as_csv else tables.as_table(scores, per_image))
 
 
 def _sources(given: list[Path], mixed: Path | None, target: Path | None, reflection: Path | None) -> "list[Source]":

@@ -96,7 +96,7 @@ class Coarse:
 
     def __init__(self, model):
         self.vae, self.unet, self.control = model.autoencoder.vae, model.unet, model.control
-        self.levels = model.signal_levels
+        self.levels = model.alphas_cumprod
         self.control.controlnet_cond_embedding = _NoPixelBranch()
         self.control.controlnet_down_blocks = nn.ModuleList(nn.Identity() for _ in range(12))
         self.control.controlnet_mid_block = nn.Identity()

@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 
-from fumo_priors.images import fit_short_side, read_image, resize
-from fumo_priors.sources import read_source
-from fumo_train.carry import carry
-from fumo_train.metrics import psnr
+from fumo_priors.datasets.sources import read_source
+from fumo_priors.images.pixels import fit_short_side, read_image, resize
+from fumo_train.evaluation.metrics import psnr
+from fumo_train.inference.full_resolution import carry
 from tests.helpers import photo, save
 
 from .harness import command, scratch

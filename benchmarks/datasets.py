@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from fumo_priors.images import encode
-from fumo_train.blends import RECIPES
+from fumo_priors.images.pixels import encode
+from fumo_train.data.blends import RECIPES
 from tests.helpers import photo
 
 from .harness import command, scratch, seconds

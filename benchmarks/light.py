@@ -4,9 +4,8 @@ import sys
 from pathlib import Path
 
 from fumo_priors import inspect_store, precompute
-from fumo_priors.evidence import Evidence
-from fumo_priors.scorers import load_scorer
-from fumo_priors.scorers.identity import identify
+from fumo_priors.priors.evidence import Evidence
+from fumo_priors.scorers.registry import identify, load_scorer
 from fumo_priors.settings import Settings, combine
 from tests.helpers import photo, save
 

@@ -9,15 +9,16 @@ import cv2
 import numpy as np
 
 from fumo_priors import open_store, precompute
-from fumo_priors.evidence import BoxQuery, Evidence
-from fumo_priors.images import content_hash, fit_short_side, read_image, resize
-from fumo_priors.map_task import MapWork, make_part
-from fumo_priors.maps import intensity_map, lowpass, to_levels
-from fumo_priors.patches import expected_scores
+from fumo_priors.datasets.sources import read_source
+from fumo_priors.images.pixels import content_hash, fit_short_side, read_image, resize
+from fumo_priors.jobs.map_task import MapWork, make_part
+from fumo_priors.priors.evidence import BoxQuery, Evidence
+from fumo_priors.priors.intensity import intensity_map, to_levels
+from fumo_priors.priors.patches import expected_scores
+from fumo_priors.priors.residual import lowpass
+from fumo_priors.runtime.threads import ONE_THREAD
 from fumo_priors.settings import MapSettings, ScorerSettings
-from fumo_priors.sources import read_source
 from fumo_priors.store.arrays import write_evidence
-from fumo_priors.threads import ONE_THREAD
 from tests.helpers import photo, save
 
 from . import baseline

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from fumo_priors import open_store
-from fumo_priors.images import encode
+from fumo_priors.images.pixels import encode
 from tests.helpers import photo
 
 from .harness import command, scratch, seconds

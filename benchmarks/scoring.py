@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from fumo_priors.evidence import Evidence
-from fumo_priors.patches import expected_scores
-from fumo_priors.score_job import Photo, score
-from fumo_priors.scorers import load_scorer
-from fumo_priors.scorers.identity import identify
+from fumo_priors.jobs.scoring import Unscored, score
+from fumo_priors.priors.evidence import Evidence
+from fumo_priors.priors.patches import expected_scores
+from fumo_priors.runtime.weights import weights_hash
+from fumo_priors.scorers.registry import identify, load_scorer
 from fumo_priors.settings import Settings, combine
 from fumo_priors.store.arrays import read_evidence
-from fumo_priors.weights import weights_hash
 from tests import vllm_on_cpu
 from tests.helpers import photo, save
 from tests.random_qwen import save_random_qwen, shape
@@ -41,7 +40,7 @@ def main(folder):
     copies, photos = 16 if ON_GPU else 3, []
     for seed, size in enumerate(SHAPES * copies):
         file = save(folder / f"{seed}.png", photo(seed, *size), compress_level=1)
-        photos.append(Photo(weights_hash(file), str(file), size, None))
+        photos.append(Unscored(weights_hash(file), str(file), size, None))
 
     model = AutoModelForImageTextToText.from_pretrained(folder / "model", dtype=dtype).to(DEVICE)
     processor, expected = AutoProcessor.from_pretrained(folder / "model"), {}

@@ -13,21 +13,21 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
+from msgspec.structs import replace
 from PIL import Image
 
 from fumo_priors import export_store, open_store, precompute
-from fumo_priors.settings import combine
 from fumo_train import Remover, remove, train
-from fumo_train.data import Crops, collate
-from fumo_train.inference import autocast
-from fumo_train.loop import Stepper, make_accelerator
-from fumo_train.losses import Lpips, l1, sobel
-from fumo_train.models import model_inputs
-from fumo_train.models.refiner import new_refined_model
-from fumo_train.objectives.coarse import CoarseObjective
-from fumo_train.objectives.refine import RefineObjective
-from fumo_train.settings import PRESETS, RefineSettings, TrainSettings
-from tests.helpers import read_lines, write_pairs
+from fumo_train.data.loader import collate
+from fumo_train.inference.restore import autocast
+from fumo_train.methods.fumo.refine import RefineSettings
+from fumo_train.methods.fumo.refiner import new_refined_model
+from fumo_train.methods.inputs import model_inputs
+from fumo_train.methods.losses import Lpips, l1, sobel
+from fumo_train.methods.registry import find_method
+from fumo_train.training.loop import make_accelerator
+from fumo_train.training.stepper import Stepper
+from tests.helpers import method_on, read_lines, write_pairs
 from tests.random_diffusion import full_size_model, save_random_alexnet, text_encoder
 
 from . import baseline
@@ -63,32 +63,28 @@ def time_their_steps(parameters, loss, clip):
     }
 
 
-def time_our_steps(objective, batch, **changes):
-    times = {}
+def time_our_steps(method, batch, **changes):
+    times, loop = {}, method.loop
     for precision in OUR_PRECISIONS:
         gc.collect()
-        settings = combine(
-            TrainSettings,
-            {"train": {"precision": precision, "clip_norm": objective.settings.train.clip_norm} | changes},
-        )
-        stepper = Stepper(objective, settings.train, make_accelerator())
+        method.loop = replace(loop, precision=precision, **changes)
+        stepper = Stepper(method, make_accelerator())
         times[precision] = seconds(lambda stepper=stepper: stepper.step(1, iter([batch])), **REPEATS)
         del stepper
     return times
 
 
 def one_batch(store, kind, crop):
-    settings = combine(TrainSettings, PRESETS[kind, "paper"], {"data": {"crop": crop}})
-    crops = Crops([store], settings.data, 0, with_priors=True)
-    batch = {name: value.to(DEVICE) for name, value in collate([crops(0)]).items()}
-    return settings, crops, batch, [batch[name].contiguous() for name in ("mixed", "target", "intensity")]
+    method = method_on(store.path, kind, find_method(kind).presets["paper"], {"data": {"crop": crop}})
+    batch = {name: value.to(DEVICE) for name, value in collate([method.example(0)]).items()}
+    return method, batch, [batch[name].contiguous() for name in ("mixed", "target", "intensity")]
 
 
 def coarse_step(model, store, prompt):
-    settings, crops, batch, plain = one_batch(store, "coarse", CROP if ON_GPU else 128)
+    objective, batch, plain = one_batch(store, "coarse", CROP if ON_GPU else 128)
     with baseline.Coarse(model.to(DEVICE)) as theirs:
         slow = time_their_steps(model.parameters(), lambda: theirs.loss(*plain, prompt()), clip=True)
-    objective = CoarseObjective(model, crops, None, settings)
+    objective.network = model
     report("Coarse step", slow, time_our_steps(objective, batch))
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
@@ -97,7 +93,7 @@ def coarse_step(model, store, prompt):
 
 
 def refine_step(model, store, prompt):
-    settings, crops, batch, (mixed, target, prior) = one_batch(store, "refine", CROP)
+    objective, batch, (mixed, target, prior) = one_batch(store, "refine", CROP)
     refiner, lpips = baseline.refiner().to(DEVICE), Lpips().to(DEVICE)
 
     def their_loss(stacked):
@@ -111,7 +107,8 @@ def refine_step(model, store, prompt):
         stacked = stack()
         slow_alone = time_their_steps(refiner.parameters(), lambda: their_loss(stacked), clip=False)
         slow = time_their_steps(refiner.parameters(), lambda: their_loss(stack()), clip=False) if ON_GPU else {}
-    objective = RefineObjective(new_refined_model(model, settings.refine), crops, None, settings)
+    objective.network = new_refined_model(model, objective.settings)
+    objective.prepare(None)
     if ON_GPU:
         report("Refine step, with the frozen stage", slow, time_our_steps(objective, batch))
     first_stage = {"result": model_inputs(batch)["mixed"]}
@@ -149,7 +146,7 @@ def removal(model, store, pairs, folder):
     refined = new_refined_model(model, RefineSettings()).to(DEVICE, memory_format=torch.channels_last)
     for precision in OUR_PRECISIONS:
         remover = Remover(folder / "run", precision=precision)
-        remover.model = refined
+        remover.method.network = refined
         if ON_GPU:
             remover(rows[0]["conditioning_image"])
         fast[precision] = seconds(lambda r=remover: remove(pairs, r, folder / r.precision, priors=store.path)) / len(
@@ -162,7 +159,7 @@ def loader(pairs, folder, count=40):
     store = open_store(precompute(pairs, folder / "loader.zarr", model="brightness").store)
     rows = read_lines(export_store(store.path, folder / "loader").manifest) * (count // len(store))
     files = [(row["conditioning_image"], row["image"], row["prior"]) for row in rows]
-    crops = Crops([store], combine(TrainSettings, PRESETS["coarse", "paper"]).data, 0, with_priors=True)
+    crops = method_on(store.path, "coarse", find_method("coarse").presets["paper"]).example
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     cv2.setNumThreads(1)

@@ -12,8 +12,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .errors import FumoError
-from .progress import log
-from .threads import MAX_WORKERS
+from .runtime.progress import log
+from .runtime.threads import MAX_WORKERS
 
 QWEN = "Qwen/Qwen2.5-VL-7B-Instruct"
 LIGHT = "light"
@@ -21,6 +21,7 @@ BRIGHTNESS = "brightness"
 IMPORTED = "imported"  # In place of a model: intensity maps that were made elsewhere.
 LABELS = ("None", "Minor", "Mid", "Major", "Critical")
 
+Shape = tuple[int, int]  # (height, width)
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 Few = Annotated[int, Meta(ge=1, le=4096)]  # Of things that each take memory or a thread.
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
@@ -64,6 +65,10 @@ class ScorerSettings(Table, frozen=True):
     def __post_init__(self) -> None:
         if not any(long_side <= 0 for long_side, _ in self.patch_sizes):
             raise ValueError("patch_sizes needs an entry for long side 0, so that every photo has a size")
+
+    def pinned_as(self, name: str) -> "ScorerIdentity | None":
+        """The identity of a scorer that has no weights, if `model` is its name."""
+        return ScorerIdentity(msgspec.structs.replace(self, revision=""), name, False) if self.model == name else None
 
 
 NEW_STORE: dict[str, Any] = {"box_repetition_penalty": 1.05, "head_dtype": "float32"}
@@ -168,7 +173,7 @@ class ScorerIdentity(Struct, frozen=True):
         return fingerprint(self.essentials())
 
 
-Layer = dict[str, dict[str, Any]]
+Tables = dict[str, dict[str, Any]]
 _OPTIONS = {"server.urls": "server", "run.backend": "backend", "run.workers": "workers", "coarse.base": "base"}
 _OPTIONS |= {"scorer.teacher": "teacher", "data.weights": "weights"}
 _SECRETS = ("server.urls", "vllm.hf_token")
@@ -179,7 +184,7 @@ def fingerprint(*values: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:16]
 
 
-def read_config(config: str | Path | Layer | None) -> Layer:
+def read_config(config: str | Path | Tables | None) -> Tables:
     """The tables of a TOML file, or of a dict shaped like one."""
     if config is None or isinstance(config, dict):
         return config or {}
@@ -193,7 +198,7 @@ def read_config(config: str | Path | Layer | None) -> Layer:
         raise FumoError(f"{config} is not TOML in UTF-8: {error}") from None
 
 
-def option_tables(size: int | str | None, server: str | Sequence[str] | None, **run: Any) -> Layer:
+def option_tables(size: int | str | None, server: str | Sequence[str] | None, **run: Any) -> Tables:
     """A command's --size, --server and options under [run], as a settings file would have them."""
     return {
         "maps": {"size": int(size) if isinstance(size, str) and size.isdecimal() and len(size) < 10 else size},
@@ -202,13 +207,13 @@ def option_tables(size: int | str | None, server: str | Sequence[str] | None, **
     }
 
 
-def combine(kind: type[AnyTable], *layers: Layer) -> AnyTable:
+def combine(kind: type[AnyTable], *layers: Tables) -> AnyTable:
     """Settings in which each layer overrides the earlier ones, key by key. None overrides nothing."""
-    tables: Layer = {}
+    tables: Tables = {}
     for layer in layers:
         for name, table in layer.items():
             if not isinstance(table, dict):
-                known = ", ".join(f"[{field}]" for field in kind.__struct_fields__)
+                known = ", ".join(f"[{field}]" for field in kind.__struct_encode_fields__)
                 raise FumoError(f"Bad setting: `{name}` must stand in one of the tables {known}.")
             tables.setdefault(name, {}).update({key: value for key, value in table.items() if value is not None})
     try:

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from fumo_priors import inspect_store, precompute
-from fumo_priors.files import claim_folder, local_output, write_whole
-from fumo_priors.progress import log
-from fumo_priors.settings import LIGHT
+from fumo_priors.interface import claim_folder, local_output, log, write_whole
 
-from .synthesis import synthesize
+from .data.synthesis import synthesize
 
 _PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
 
@@ -35,7 +33,7 @@ def run_demo(output: str | Path = "fumo-demo", *, train: bool = False, pairs: in
         write_whole(folder / "photos" / name, (files("skimage.data") / name).read_bytes())
     log.info("Blending sample photos into pairs, and scoring them with fumo's light scorer (not the paper's prior).")
     synthesize(folder / "photos", folder / "pairs", pairs)
-    precompute(folder / "pairs", folder / "priors.zarr", model=LIGHT, size=512)
+    precompute(folder / "pairs", folder / "priors.zarr", model="light", size=512)
     result = DemoResult(folder / "report.html", inspect_store(folder / "priors.zarr", html=folder / "report.html"))
     if train:
         result.outputs = folder / "removed"
@@ -48,9 +46,9 @@ def _train_and_score(folder: Path, outputs: Path, pairs: int, steps: int) -> dic
 
     log.info("Training on other blends of the same five photos, which shows the steps but makes no useful model.")
     synthesize(folder / "photos", folder / "training-pairs", pairs, seed=1, size=256)
-    store = precompute(folder / "training-pairs", folder / "training.zarr", model=LIGHT, size=128).store
+    store = precompute(folder / "training-pairs", folder / "training.zarr", model="light", size=128).store
     for kind, first_stage in (("coarse", None), ("refine", folder / "coarse")):
-        run = train(kind, store, folder / kind, preset="small", steps=steps, coarse=first_stage)  # type: ignore[arg-type]
+        run = train(kind, store, folder / kind, preset="small", steps=steps, coarse=first_stage)
         if run.step < run.steps:
             raise KeyboardInterrupt
     remove(folder / "pairs", folder / "refine", outputs, priors=folder / "priors.zarr", compare=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fumo_priors.files import write_whole
+from fumo_priors.runtime.files import write_whole
 
 # The patterns leave out drawings and repeated sizes.
 PACKAGES = {

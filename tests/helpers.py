@@ -13,6 +13,8 @@ import skimage.data
 from PIL import Image
 
 from fumo_priors import open_store
+from fumo_priors.settings import combine
+from fumo_train.settings import settings_type
 
 FUMO = str(Path(sys.executable).with_name("fumo"))
 REPOSITORY = Path(__file__).parents[1]
@@ -33,6 +35,16 @@ def tiny_settings(kind, config=None, has_base=False):
     if has_base and kind == "coarse":
         del tables["coarse"]["widths"]
     return tables
+
+
+def method_on(store, kind, *tables):
+    """A method with these settings that has opened the store, and has no network yet."""
+    from fumo_train.methods.registry import find_method
+
+    method_type = find_method(kind)
+    method = method_type(combine(settings_type(kind, method_type.Settings), *tables))
+    method.open([open_store(store)], None)
+    return method
 
 
 def real_data(name):

@@ -7,8 +7,8 @@ from diffusers import AutoencoderKL, DDIMScheduler, DDPMScheduler, StableDiffusi
 from torchvision.models import AlexNet, AlexNet_Weights, vgg
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-from fumo_train.models.bases import assemble
-from fumo_train.settings import CoarseSettings
+from fumo_train.methods.fumo.bases import assemble
+from fumo_train.methods.fumo.coarse import CoarseSettings
 
 SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 

@@ -8,7 +8,8 @@ import pytest
 from helpers import REPOSITORY
 
 from fumo_priors import inspect_store, open_store
-from fumo_train import Remover, loop, train
+from fumo_train import Remover, train
+from fumo_train.training.stepper import Stepper
 
 FORMAT_1 = REPOSITORY / "tests/released/format-1"
 EXPECTED = json.loads((FORMAT_1 / "expected.json").read_text())
@@ -46,10 +47,10 @@ def test_new_stores_of_scorers_that_read_no_prompt_match_format_1s(tmp_path, pre
 
 @pytest.mark.parametrize("preset", ["paper", "small"])
 def test_a_format_1_ragnet_of_either_kind_removes_and_continues_as_it_did(tmp_path, monkeypatch, preset):
-    folder, losses, step = FORMAT_1.with_name("format-1-ragnets"), [], loop.Stepper.step
+    folder, losses, step = FORMAT_1.with_name("format-1-ragnets"), [], Stepper.step
     expected = json.loads((folder / "expected.json").read_text())[preset]
     result = Remover(folder / preset, precision="float32")(open_store(FORMAT_1 / "pairs")["example/cup_1.jpg"].mixed)
     assert np.abs(result[::8, ::8] - np.array(expected["result"])).max() <= 1
-    monkeypatch.setattr(loop.Stepper, "step", lambda *arguments: losses.append(step(*arguments)) or losses[-1])
+    monkeypatch.setattr(Stepper, "step", lambda *arguments: losses.append(step(*arguments)) or losses[-1])
     train("ragnet", FORMAT_1 / "pairs", shutil.copytree(folder / preset, tmp_path / "run"), steps=22)
     assert losses == [pytest.approx(one, rel=1e-2, abs=1e-5) for one in expected["next_losses"]]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FumoError
-from ..files import replaceable
+from ..runtime.files import replaceable
 from ..store.contents import Contents
 from .summary import Survey
 

@@ -12,9 +12,9 @@ import matplotlib
 import msgspec
 import numpy as np
 
-from ..files import write_whole
-from ..images import encode
-from ..progress import progress_bar
+from ..images.pixels import encode
+from ..runtime.files import write_whole
+from ..runtime.progress import progress_bar
 from ..settings import LABELS
 from ..store.reader import Sample
 from .summary import Survey

@@ -13,9 +13,9 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from .. import png
 from ..errors import FumoError
-from ..files import write_whole
+from ..images import png
+from ..runtime.files import write_whole
 from ..store.reader import Sample
 from .summary import Survey
 from .views import BOX_COLOUR, SCORES, TARGET, VIEWS, View, pictures

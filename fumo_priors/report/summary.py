@@ -10,15 +10,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..duplicates import same_picture_labels
+from ..datasets.duplicates import same_picture_labels
+from ..datasets.scenes import find_overlap, shown_in
 from ..errors import DamagedStore
-from ..patches import label_shares
-from ..scenes import find_overlap, shown_in
-from ..settings import BRIGHTNESS, IMPORTED, LIGHT
+from ..priors.agreement import agreements
+from ..priors.patches import label_shares
+from ..scorers.registry import kind_of
 from ..store.contents import Contents
 from ..store.location import files_below, subfolders
 from ..store.records import FORMAT, SCORE_BINS
-from .agreement import agreements
 
 _NARROW_SPREAD = 0.3  # In score; a tenth of the intensity's range.
 _NO_AGREEMENT = 0.1
@@ -143,7 +143,7 @@ class Survey:
 
 def _label_share(contents: Contents) -> dict[str, float] | None:
     """Over the patches of up to `_PARTS_FOR_SHARE` evidence parts. Only a language model could say anything else."""
-    if contents.root.scorer.family in (LIGHT, BRIGHTNESS, IMPORTED) or not contents.evidence:
+    if not kind_of(contents.root.scorer).reads_prompts or not contents.evidence:
         return None
     from ..store.arrays import read_logits
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..progress import counted, first_few, human_bytes
+from ..runtime.progress import counted, first_few, human_bytes
 from ..settings import RunSettings
 from ..store.contents import REPAIR
 

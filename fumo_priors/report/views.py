@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..gate import BETA_MAX, gate, high_frequency
-from ..images import resize
+from ..images.pixels import resize
+from ..priors.gate import BETA_MAX, gate, high_frequency
 from ..store.contents import Contents
 from ..store.reader import Sample
 from ..store.records import SampleRow

@@ -2,12 +2,18 @@
 
 import numpy as np
 
-from ..evidence import NOT_ASKED, Evidence
-from ..patches import logits_of, patch_means, spread_over_labels
+from ..priors.evidence import NOT_ASKED, Evidence
+from ..priors.patches import logits_of, patch_means, spread_over_labels
+from ..runtime.progress import log
+from ..settings import BRIGHTNESS
+from .kind import ScorerKind
 
 
 class BrightnessScorer:
     photos_in_flight = 8
+
+    def __init__(self, *_: object) -> None:
+        log.info("Scoring by brightness on the CPU, in float32.")
 
     def fill(self, image: np.ndarray, evidence: Evidence) -> None:
         step = max(1, evidence.patch // 20)
@@ -18,3 +24,6 @@ class BrightnessScorer:
 
     def close(self) -> None:
         pass
+
+
+KIND = ScorerKind(lambda settings, *_: settings.pinned_as(BRIGHTNESS), BrightnessScorer)

@@ -1,7 +1,7 @@
 """Which scorer a new store gets when none is named."""
 
 from ..errors import FumoError
-from ..progress import log
+from ..runtime.progress import log
 from ..settings import LIGHT, QWEN, Settings
 
 MOST_PHOTOS_BY_DEFAULT = 1000
@@ -10,7 +10,7 @@ MOST_PHOTOS_BY_DEFAULT = 1000
 def default_model(settings: Settings, photos: int) -> str:
     if settings.server.urls or settings.run.backend != "auto":
         return QWEN
-    from .devices import QWEN_BYTES, usable_gpus
+    from ..runtime.devices import QWEN_BYTES, usable_gpus
 
     together = settings.vllm.get("tensor_parallel_size", 1) * settings.vllm.get("pipeline_parallel_size", 1)
     if sum(sorted(usable_gpus().values(), reverse=True)[:together]) >= QWEN_BYTES:

@@ -10,9 +10,10 @@ import numpy as np
 import xxhash
 
 from ..errors import DamagedStore, FumoError
-from ..evidence import Evidence
-from ..files import flush_to_disk, is_remote
-from ..patches import Shape, grid_shape
+from ..priors.evidence import Evidence
+from ..priors.patches import grid_shape
+from ..runtime.files import flush_to_disk, is_remote
+from ..settings import Shape
 from .contents import REPAIR
 from .location import files_below
 from .records import EvidenceIndex, EvidenceRow, LayerRow, MapRow, Marker, write_record

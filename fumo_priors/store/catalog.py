@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ..errors import FumoError
-from ..progress import counted, first_few
+from ..runtime.progress import counted, first_few
 from .records import Catalog, SampleRow, SourceRow
 
 OnSharing = Literal["refuse", "add", "replace"]

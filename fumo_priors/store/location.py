@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import FumoError
-from ..files import is_remote
+from ..runtime.files import is_remote
 
 
 class FileInfo(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from ..boxes import BoxStatus
 from ..errors import DamagedStore
-from ..evidence import Evidence
-from ..imported import patch_scores
-from ..maps import residual_of
-from ..patches import Shape, expected_scores, label_probabilities, patch_size
-from ..settings import MapSettings, ScorerSettings
+from ..priors.boxes import BoxStatus
+from ..priors.evidence import Evidence
+from ..priors.imported import patch_scores
+from ..priors.patches import expected_scores, label_probabilities, patch_size
+from ..priors.residual import residual_of
+from ..settings import MapSettings, ScorerSettings, Shape, fingerprint
 from .arrays import read_evidence, read_layer, read_map
 from .contents import REPAIR, Contents
 from .records import SampleRow
@@ -32,6 +32,7 @@ class Sample:
 
     def __init__(self, contents: Contents, row: SampleRow) -> None:
         self.id = row.id
+        self.hashes = row.pair  # Of the mixed image's file, and of the target's or an empty string.
         self.group = row.group or None
         self.source_shape: Shape = row.shape
         self.shape: Shape = contents.maps[row.key].row.shape
@@ -124,6 +125,7 @@ class Store(Mapping[str, Sample]):
         self.maps: MapSettings = contents.root.maps
         self.scorer_fingerprint = contents.root.scorer_fingerprint
         self.maps_fingerprint = contents.root.maps_fingerprint
+        self.identity = contents.root.scorer
         self._rows = {row.id: row for row in contents.complete}
         self.ids = list(self._rows)
 
@@ -143,6 +145,23 @@ class Store(Mapping[str, Sample]):
         if sample_id not in self._rows:
             raise KeyError(f"{self.path.name} has no complete sample {sample_id!r}")
         return Sample(self.contents, self._rows[sample_id])
+
+    @property
+    def incomplete(self) -> int:
+        """How many of the samples that it lists have failed or are pending."""
+        return len(self.contents.catalog.samples) - len(self)
+
+    @property
+    def unpaired(self) -> list[str]:
+        return [row.id for row in self._rows.values() if not row.target]
+
+    @property
+    def shapes(self) -> set[Shape]:
+        return {self.contents.maps[row.key].row.shape for row in self._rows.values()}
+
+    @property
+    def samples_fingerprint(self) -> str:
+        return fingerprint([(row.key, row.reflection) for row in self._rows.values()])
 
     @property
     def failures(self) -> dict[str, str]:

@@ -8,12 +8,11 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from ..boxes import BoxStatus
 from ..errors import DamagedStore, FumoError
-from ..evidence import BoxQuery
-from ..files import write_whole
-from ..patches import Shape
-from ..settings import MapSettings, ScorerIdentity, fingerprint
+from ..priors.boxes import BoxStatus
+from ..priors.evidence import BoxQuery
+from ..runtime.files import write_whole
+from ..settings import MapSettings, ScorerIdentity, Shape, fingerprint
 
 FORMAT = 1
 RECORD_FILE = "zarr.json"

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from ..errors import DamagedStore, FumoError
-from ..files import exists, is_remote
+from ..runtime.files import exists, is_remote
 from ..settings import IMPORTED
 from .location import files_below, store_path, subfolders
 from .records import RECORD_FILE, EvidenceIndex, EvidenceRow, MapIndex, Marker, Root, SampleRow, read_record

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..errors import DamagedStore
-from ..progress import progress_bar
+from ..runtime.progress import progress_bar
 from .arrays import read_layer, read_logits, read_map
 from .contents import REPAIR
 from .records import EvidenceIndex, MapIndex, Marker, read_record

@@ -7,8 +7,8 @@ from pathlib import Path
 from filelock import Timeout
 
 from ..errors import FumoError
-from ..files import is_remote, is_vacant, lock_of, write_whole
-from ..progress import counted, first_few, log
+from ..runtime.files import is_remote, is_vacant, lock_of, write_whole
+from ..runtime.progress import counted, first_few, log
 from ..settings import MapSettings, ScorerIdentity
 from .catalog import OnSharing, merge, samples_of
 from .contents import read_files

@@ -1,0 +1,10 @@
+from .datasets.sources import Folders as Folders
+from .errors import DamagedStore as DamagedStore
+from .errors import FumoError as FumoError
+from .jobs.export import export_store as export_store
+from .jobs.manifest import make_manifest as make_manifest
+from .jobs.precompute import precompute as precompute
+from .report.inspection import inspect_store as inspect_store
+from .store.reader import Sample as Sample
+from .store.reader import Store as Store
+from .store.reader import open_store as open_store

@@ -1,0 +1,1 @@
+"""The one decoder, and what a result keeps of its photo."""

@@ -1,0 +1,1 @@
+"""The commands that make manifests, stores and exports."""

@@ -1,0 +1,1 @@
+"""What every job needs of its machine: files, progress, threads, devices and weights."""

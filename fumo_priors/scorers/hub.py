@@ -1,0 +1,75 @@
+"""Finding a model, in a folder or on the Hugging Face hub, and pinning its revision."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ..errors import FumoError
+from ..runtime.local_names import require_path
+from ..settings import ScorerIdentity, ScorerSettings
+
+UNKNOWN_REVISION = "unknown"
+_MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "merges.txt", "*.model")
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 2**16
+
+
+def model_folder(model: str, revision: str) -> str:
+    """A local folder with the model's files, downloaded first if it is on the hub."""
+    if Path(model).is_dir():
+        return model
+    require_path(model, "`model` under [scorer]")
+    from huggingface_hub import snapshot_download
+
+    revision = "main" if revision == UNKNOWN_REVISION else revision
+    try:
+        return str(snapshot_download(model, revision=revision, allow_patterns=list(_MODEL_FILES)))
+    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        raise _unavailable(model, error, "") from None
+
+
+def pin_model(settings: ScorerSettings, served: bool = False) -> ScorerIdentity:
+    """With the hub commit that its revision stands for now, or with a digest if it is a folder."""
+    if (folder := Path(settings.model).expanduser()).is_dir():
+        settings = replace(settings, model=str(folder.resolve()), revision=_folder_digest(folder))
+        return ScorerIdentity(settings, _model_type(folder / "config.json"), from_folder=True)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        config = Path(hf_hub_download(settings.model, "config.json", revision=settings.revision))
+    except Exception as error:
+        if not served:
+            raise _unavailable(settings.model, error, ", or name a local folder") from None
+        return ScorerIdentity(replace(settings, revision=UNKNOWN_REVISION), settings.model, from_folder=False)
+    return ScorerIdentity(replace(settings, revision=config.parent.name), _model_type(config), from_folder=False)
+
+
+def _unavailable(model: str, error: Exception, other_way: str) -> FumoError:
+    reason = str(error).strip().partition("\n")[0]
+    return FumoError(
+        f"{model} is not a folder, and cannot be had from the Hugging Face hub ({reason}). "
+        f"Copy hub/models--{model.replace('/', '--')} into the Hugging Face cache (HF_HOME) from another machine"
+        f"{other_way}."
+    )
+
+
+def _model_type(config: Path) -> str:
+    try:
+        return str(json.loads(config.read_bytes())["model_type"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        raise FumoError(f"{config.parent} is not a model: it has no config.json with a model_type.") from None
+
+
+def _folder_digest(folder: Path) -> str:
+    """A hash of the model's files. Those over 16 MB are sampled throughout, so that 7B weights are quick."""
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)}):
+        size = path.stat().st_size
+        digest.update(msgspec.json.encode([path.name, size]))
+        with path.open("rb") as file:
+            for start in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
+                file.seek(start)
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:32]

@@ -1,0 +1,54 @@
+"""The light scorer's frozen half: DINOv2 features and plain pixel statistics on one grid."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import Dinov2Model
+
+from ...images.pixels import resize
+from ...runtime.devices import has_bfloat16
+from ...settings import Shape
+
+PIXEL_CHANNELS = 12
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Backbone(nn.Module):
+    def __init__(self, folder: str, layers: tuple[int, ...], tokens: int) -> None:
+        super().__init__()
+        self.model = Dinov2Model.from_pretrained(folder).eval().requires_grad_(False)
+        self.model.encoder.layer = self.model.encoder.layer[: max(layers)]
+        self.layers, self.tokens = layers, tokens
+        self.channels = len(layers) * self.model.config.hidden_size + PIXEL_CHANNELS
+
+    def grid(self, shape: Shape) -> Shape:
+        """About `tokens` cells in the photo's proportions, so that every photo costs the same."""
+        rows = min(self.tokens, max(1, round(math.sqrt(self.tokens * shape[0] / shape[1]))))
+        return rows, max(1, round(self.tokens / rows))
+
+    def forward(self, image: np.ndarray) -> Tensor:
+        """(rows, columns, channels) float32 for an (H, W, 3) uint8 photo."""
+        return self.features(self.shrink(image))
+
+    def shrink(self, image: np.ndarray) -> np.ndarray:
+        rows, columns = self.grid(image.shape[:2])
+        return resize(image, (rows * self.model.config.patch_size, columns * self.model.config.patch_size))
+
+    @torch.no_grad()
+    def features(self, shrunk: np.ndarray) -> Tensor:
+        cell = self.model.config.patch_size
+        rows, columns = (side // cell for side in shrunk.shape[:2])
+        pixels = torch.tensor(shrunk, device=self.model.device) / 255
+        normalised = (pixels - pixels.new_tensor(_IMAGENET_MEAN)) / pixels.new_tensor(_IMAGENET_STD)
+        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=has_bfloat16(pixels.device)):
+            states = self.model(normalised.permute(2, 0, 1)[None], output_hidden_states=True).hidden_states
+        deep = [F.layer_norm(states[layer][0, 1:].float(), states[layer].shape[-1:]) for layer in self.layers]
+
+        # The backbone is trained to ignore exposure and haze, which are the plainest signs of a reflection.
+        cells = pixels.reshape(rows, cell, columns, cell, 3).transpose(1, 2).reshape(rows * columns, -1, 3)
+        plain = [4 * (value - 0.4) for value in (cells.mean(1), cells.amin(1), cells.amax(1))]
+        plain.append(torch.log(cells.std(1) + 0.004) + 3)
+        return torch.cat([*deep, *plain], dim=1).reshape(rows, columns, -1)

@@ -1,0 +1,107 @@
+"""The light scorer: one pass of a small frozen backbone, and a head that rates each of its cells."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from msgspec import Struct
+from safetensors.torch import load
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.utils import logging as transformers_logging
+
+from ...priors.evidence import NOT_ASKED, Evidence
+from ...priors.patches import averaging, logits_of
+from ...runtime.devices import best_device, where
+from ...runtime.progress import log
+from ...runtime.weights import read_description
+from ...settings import LABELS, ScorerSettings, Shape
+from ..hub import model_folder, pin_model
+from .backbone import Backbone
+
+
+class HeadConfig(Struct, frozen=True):
+    backbone: str
+    revision: str
+    layers: tuple[int, ...]
+    tokens: int
+    channels: int
+    width: int
+    dilations: tuple[int, ...]
+
+
+class Head(nn.Module):
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.width
+        self.project = nn.Linear(config.channels, width)
+        self.whole_photo = nn.ModuleList(nn.Linear(width, width) for _ in config.dilations)
+        self.neighbours = nn.ModuleList(
+            nn.Conv2d(width, width, 3, padding=dilation, dilation=dilation) for dilation in config.dilations
+        )
+        self.labels = nn.Linear(width, len(LABELS))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(B, h, w, 5) float32 label probabilities from (B, h, w, channels) backbone features."""
+        state = self.project(features)
+        for whole_photo, neighbours in zip(self.whole_photo, self.neighbours, strict=True):
+            active = F.gelu(state)
+            around = neighbours(active.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            state = state + around + whole_photo(active.mean((1, 2), keepdim=True))
+        return self.labels(F.gelu(state)).float().softmax(-1)
+
+
+def pool_to_patches(cells: Tensor, source_shape: Shape, patch: int) -> Tensor:
+    """(rows, columns, 5) means of (h, w, 5) cells that span the photo."""
+    down, across = (
+        torch.from_numpy(averaging(side, patch, count)).to(cells.device)
+        for side, count in zip(source_shape, cells.shape, strict=False)
+    )
+    with torch.autocast(cells.device.type, enabled=False):
+        return (down @ cells.permute(2, 0, 1) @ across.T).permute(1, 2, 0)
+
+
+def new_head(
+    backbone: str, revision: str, layers: tuple[int, ...], tokens: int, width: int, dilations: tuple[int, ...]
+) -> Head:
+    pinned = pin_model(ScorerSettings(model=backbone, revision=revision)).settings
+    source = (pinned.model, pinned.revision, layers, tokens)
+    return Head(HeadConfig(*source, load_backbone(*source).channels, width, dilations))
+
+
+def load_backbone(model: str, revision: str, layers: tuple[int, ...], tokens: int) -> Backbone:
+    transformers_logging.disable_progress_bar()
+    return Backbone(model_folder(model, revision), layers, tokens).to(best_device())
+
+
+class LightScorer:
+    photos_in_flight = 4  # One is in the model while the others are decoded.
+
+    def __init__(self, head_file: Path) -> None:
+        with tempfile.TemporaryDirectory() as folder:  # It may lie on object storage, and safetensors needs a file.
+            (local := Path(folder, "head")).write_bytes(head_file.read_bytes())
+            config = msgspec.convert(read_description(local)["model"], HeadConfig)
+            weights = load(local.read_bytes())
+        log.info(f"Scoring with the light scorer {where(best_device())}.")
+        self._backbone = load_backbone(config.backbone, config.revision, config.layers, config.tokens)
+        self._head = Head(config).to(best_device())
+        self._head.load_state_dict(weights)
+        # torch keeps a team of threads for each thread that calls it, and several teams fight over the cores.
+        self._model_thread = ThreadPoolExecutor(1)
+
+    def fill(self, image: np.ndarray, evidence: Evidence) -> None:
+        probabilities = self._model_thread.submit(self._rate, self._backbone.shrink(image), evidence).result()
+        evidence.logits[...] = logits_of(probabilities)
+        evidence.box_query = NOT_ASKED
+
+    def close(self) -> None:
+        self._model_thread.shutdown()
+
+    @torch.inference_mode()
+    def _rate(self, image: np.ndarray, evidence: Evidence) -> np.ndarray:
+        cells = self._head(self._backbone.features(image)[None])[0]
+        return pool_to_patches(cells, evidence.shape, evidence.patch).cpu().numpy()

@@ -1,0 +1,1 @@
+"""Making training pairs, and drawing examples from stores."""

@@ -1,0 +1,71 @@
+"""Examples from stores. Example i follows from the seed and i alone, so there is no state to save."""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fumo_priors import FumoError, Sample, Store
+from fumo_priors.interface import Shape
+
+from ..settings import DataSettings
+from .augment import Augmentation, Example
+from .stores import store_shares
+
+PRIORS = {"intensity", "residual"}
+_DEFAULT_CROP = 128
+_MOST_CHANNELS = 10  # A pair, and its priors or its reflection.
+
+
+def choose_crop(shapes: dict[Path, set[Shape]], settings: DataSettings) -> int:
+    """`shapes` has the sizes of each store's samples, by the store's path."""
+    sides = {path: min(map(min, sizes)) for path, sizes in shapes.items()}
+    path, side = min(sides.items(), key=lambda item: item[1])
+    crop = settings.crop or max(16, min(_DEFAULT_CROP, side // 16 * 16))
+    if crop > side:
+        raise FumoError(
+            f"The crop of {crop} is larger than {path}, whose short side is {side}. Lower `crop` under [data], or "
+            f"run `fumo precompute` again with --size {crop}."
+        )
+    return crop
+
+
+def read_images(sample: Sample, reads: Collection[str]) -> Example:
+    """The pair as uint8, with `lowpass` and `intensity` for the priors, and with `reflection` if it has one."""
+    assert sample.target is not None
+    images = {"mixed": sample.stored("mixed"), "target": sample.target}
+    if PRIORS & set(reads):
+        images |= {"lowpass": sample.stored("lowpass"), "intensity": sample.stored("intensity")}
+    if "reflection" in reads and sample.reflection is not None:
+        images["reflection"] = sample.reflection
+    return images
+
+
+class Crops:
+    """An endless sequence of augmented crops from a mix of stores. `reads` is as a method declares it."""
+
+    def __init__(self, stores: Sequence[Store], settings: DataSettings, seed: int, reads: Collection[str]) -> None:
+        if PRIORS & set(reads) and settings.short_sides:
+            raise FumoError("`short_sides` would resize the cached residual, which is only right at the store's size.")
+        self.stores, self.settings, self.seed, self.reads = stores, settings, seed, reads
+        self.shares = store_shares([len(store) for store in stores], settings.weights)
+        shapes = {store.path: store.shapes for store in stores}
+        self.crop = choose_crop(shapes, settings)
+        largest = _MOST_CHANNELS * max(math.prod(shape) for sizes in shapes.values() for shape in sizes)
+        self._read = functools.lru_cache(int(settings.cache_gb * 1e9 / largest))(
+            lambda store, sample_id: read_images(stores[store][sample_id], reads)
+        )
+
+    def __call__(self, index: int) -> Example:
+        rng = np.random.default_rng([self.seed, index])
+        images = self._draw(rng)
+        change = Augmentation.draw(images["mixed"].shape[:2], self.crop, self.settings, rng)
+        # The seed is for the noise that a method draws.
+        return change.apply(images, "reflection" in self.reads) | {"seed": np.array(rng.integers(2**62))}
+
+    def _draw(self, rng: np.random.Generator) -> Example:
+        store = int(rng.choice(len(self.stores), p=self.shares))
+        ids = self.stores[store].ids
+        return self._read(store, ids[rng.integers(len(ids))])

@@ -1,0 +1,52 @@
+"""The stores that a run trains from, and what it demands of them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fumo_priors import FumoError, Store, open_store
+from fumo_priors.interface import counted
+
+
+def open_complete(path: str | Path) -> Store:
+    store = open_store(path)
+    if store.incomplete or not store.ids:
+        raise FumoError(
+            f"{path} is incomplete: {counted(store.incomplete, 'sample')} failed or pending (see `fumo inspect`). Finish "
+            "`fumo precompute`, or take the failed files out of its source and run it again."
+        )
+    return store
+
+
+def require_paired(stores: Sequence[Store]) -> None:
+    for store in stores:
+        if ids := store.unpaired:
+            raise FumoError(f"{store.path} has {counted(len(ids), 'sample')} without a target, such as {ids[0]}.")
+
+
+def require_same_priors(stores: Sequence[Store]) -> None:
+    first = stores[0]
+    for other in stores[1:]:
+        if other.scorer_fingerprint != first.scorer_fingerprint:
+            raise FumoError(
+                f"{first.path} and {other.path} are from different scorers: {first.scorer.model} "
+                f"({first.scorer_fingerprint}) and {other.scorer.model} ({other.scorer_fingerprint})."
+            )
+        if names := [n for n in first.maps.__struct_fields__ if getattr(first.maps, n) != getattr(other.maps, n)]:
+            raise FumoError(
+                f"{first.path} and {other.path} differ in {', '.join(names)}. Run `fumo precompute` on one with "
+                "the other's settings, which repeats no scoring."
+            )
+
+
+def describe_store(store: Store) -> dict[str, Any]:
+    samples = store.samples_fingerprint
+    return {"scorer": store.scorer_fingerprint, "maps": store.maps_fingerprint, "samples": samples, "count": len(store)}
+
+
+def store_shares(sizes: Sequence[int], weights: Sequence[float]) -> np.ndarray:
+    if weights and (len(weights) != len(sizes) or not sum(weights)):
+        raise FumoError(f"--weights needs one weight for each of the {len(sizes)} stores, and not all zero.")
+    return np.array(weights or sizes) / sum(weights or sizes)

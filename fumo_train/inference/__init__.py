@@ -1,0 +1,1 @@
+"""Removing reflections with a trained run."""

@@ -1,0 +1,109 @@
+"""`Remover`: a trained run, loaded once, for photos as arrays or files."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fumo_priors import FumoError
+from fumo_priors.interface import (
+    Backend,
+    Tables,
+    log,
+    option_tables,
+    read_config,
+    read_image,
+    weights_file,
+    weights_hash,
+)
+from fumo_priors.interface.models import Prior, RunScorer, best_device, out_of_memory_means, where
+
+from ..data.augment import Example
+from ..methods.base import Method
+from ..methods.registry import find_method
+from ..runs.checkpoint import load_method
+from ..runs.description import describe
+from .full_resolution import carry
+from .restore import Prepared, prepare, restore, working_maps
+
+Photo = np.ndarray | str | Path
+
+
+class Remover:
+    """Removes reflections with a run: its folder, or one of its weights files.
+
+    `size` is the short side that the models work at, by default the one that they were trained at. `backend`,
+    `server` and `config` say how to run the run's scorer, as they do for `precompute`.
+    """
+
+    def __init__(
+        self,
+        run: str | Path,
+        *,
+        size: int | str | None = None,
+        backend: Backend | None = None,
+        server: str | Sequence[str] | None = None,
+        config: str | Path | Tables | None = None,
+        precision: str = "auto",
+    ) -> None:
+        if precision not in ("auto", "bfloat16", "float32"):
+            raise FumoError(f"--precision takes auto, bfloat16 or float32, not {precision!r}.")
+        self.file, self.precision = weights_file(run), precision
+        self.description = description = describe(self.file)
+        self.method_type = find_method(description.kind)
+        if not self.method_type.removes:
+            raise FumoError(f"{run} is a {description.kind} run, which removes nothing.")
+        self.needs_priors = self.method_type.reads_priors()
+        options = [read_config(config), option_tables(size, server, backend=backend)]
+        maps = working_maps(description.maps, description.data)
+        self.scorer = RunScorer(description.scorer, maps, options, self.file.parent, self.needs_priors)
+        log.info(f"Weights: {self.file} ({description.kind}, step {description.step:,} of {description.loop.steps:,}).")
+
+    def __call__(self, photo: Photo, strength: float = 1.0) -> np.ndarray:
+        """(H, W, 3) uint8 RGB, from such an array or from a file. `strength` 0 is the photo, 1 the result."""
+        return self.remove_all([photo], strength)[0]
+
+    def remove_all(self, photos: Sequence[Photo], strength: float = 1.0) -> list[np.ndarray]:
+        """Like calling it on each. A large scorer is loaded once for them all, and is gone before the models run."""
+        check_strength(strength)
+        images = [_as_array(photo) for photo in photos]
+        if self.needs_priors and self.scorer.is_large and self.__dict__.pop("method", None):
+            torch.cuda.empty_cache()
+        priors = self.scorer.score(images) if self.needs_priors else [None] * len(images)
+        prepared = map(self.prepare, images, priors)
+        return [carry(one.photo, one.working, self.restore(one)["result"], strength) for one in prepared]
+
+    @cached_property
+    def method(self) -> Method:
+        log.info(f"Removing {where(best_device(), self.precision)}.")
+        method = load_method(self.file)
+        method.place_on(best_device())
+        return method.eval()
+
+    @cached_property
+    def weights_hash(self) -> str:
+        return weights_hash(self.file)
+
+    def prepare(self, photo: np.ndarray, prior: Prior | None) -> Prepared:
+        return prepare(photo, prior, self.scorer.settings.maps)
+
+    def restore(self, prepared: Prepared) -> Example:
+        """The network's outputs at the working size, as (h, w, C) float32 in [0, 1]."""
+        with out_of_memory_means("Free the GPU of other jobs, or take the priors from a store with --priors."):
+            return restore(self.method, prepared.inputs, self.precision)
+
+
+def check_strength(strength: float) -> None:
+    if not 0 <= strength <= 1:
+        raise FumoError(f"--strength must be from 0 to 1, not {strength}.")
+
+
+def _as_array(photo: Photo) -> np.ndarray:
+    if isinstance(photo, str | Path):
+        return read_image(photo)
+    array = np.ascontiguousarray(photo)
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+        raise FumoError(f"A photo must be a path or (H, W, 3) uint8 RGB, not {array.dtype} of shape {array.shape}.")
+    return array

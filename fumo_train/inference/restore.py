@@ -1,0 +1,110 @@
+"""Running a removal model on one whole image, as validation and removal both do."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fumo_priors.interface import MapSettings, fit_short_side, resize
+from fumo_priors.interface.models import Prior, prior_maps, uses_bfloat16
+
+from ..data.augment import Example
+from ..data.loader import collate
+from ..methods.base import Method
+from ..methods.inputs import Images, model_inputs, named_outputs
+from ..settings import DataSettings
+
+_TILE_IN_CROPS = 2  # A tile's area in training crops, so that an ordinary photo is one tile.
+
+
+@dataclass
+class Prepared:
+    photo: np.ndarray  # (H, W, 3) uint8 at source size.
+    working: np.ndarray  # The same at the working size.
+    inputs: Example
+
+
+def working_maps(trained_on: MapSettings, data: DataSettings) -> MapSettings:
+    """The map settings of a run's stores, with the short side that its model works at."""
+    return replace(trained_on, size=data.usual_side or trained_on.size)
+
+
+def prepare(photo: np.ndarray, prior: Prior | None, maps: MapSettings) -> Prepared:
+    """`prior` is the (H, W, 3) uint8 photo's evidence or an (h, w) intensity map, or None if the model reads none."""
+    working = resize(photo, fit_short_side(photo.shape[:2], maps.size))
+    priors = {} if prior is None else prior_maps(photo, working, prior, maps)
+    return Prepared(photo, working, {"mixed": working / np.float32(255)} | priors)
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bfloat16(device, precision))
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """`eval()`, after which each part goes back to its own mode."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@torch.no_grad()
+def restore(method: Method, images: Example, precision: str) -> Example:
+    """The one pad, tile, run, clamp and unpad wrapper, from `prepare`'s inputs to (H, W, C) float32 in [0, 1]."""
+    model = method.network
+    device = next(model.parameters()).device
+    inputs = model_inputs(method.laid_out({name: image.to(device) for name, image in collate([images]).items()}))
+    height, width = images["mixed"].shape[:2]
+    # A model that trained on many scales sees a photo whole at its working size.
+    crop = max(method.data.crop or 0, method.data.usual_side or 0) if method.tiled else max(height, width)
+    short = min(height, width, round(math.sqrt(_TILE_IN_CROPS) * crop))
+    long = _TILE_IN_CROPS * crop**2 // max(short, crop)
+    limits = (short, long) if height <= width else (long, short)
+
+    totals: Images = {}
+    spans = (_spans(side, limit, crop // 4) for side, limit in zip((height, width), limits, strict=True))
+    for (rows, down), (columns, across) in itertools.product(*spans):
+        with autocast(device, precision):
+            outputs = _run_padded(model, {name: image[..., rows, columns] for name, image in inputs.items()})
+        weight = (down[:, None] * across).to(device)
+        for name, output in outputs.items():
+            if name not in totals:
+                totals[name] = torch.zeros(output.shape[1], height, width, device=device)
+            totals[name][:, rows, columns] += output[0] * weight
+    return {name: total.clamp_(0, 1).permute(1, 2, 0).contiguous().cpu().numpy() for name, total in totals.items()}
+
+
+def to_uint8(image: np.ndarray) -> np.ndarray:
+    """(H, W, 3) from (H, W, 3 or 1) float in [0, 1]."""
+    return np.rint(np.broadcast_to(image, (*image.shape[:2], 3)) * 255).astype(np.uint8)
+
+
+def _spans(side: int, limit: int, overlap: int) -> list[tuple[slice, Tensor]]:
+    """Equal tiles along a side, with weights that fade across the overlaps and sum to one."""
+    count = 1 if side <= limit else math.ceil((side - overlap) / (limit - overlap))
+    length = math.ceil((side + (count - 1) * overlap) / count)
+    places = [slice(start, start + length) for start in np.linspace(0, side - length, count).round().astype(int)]
+    ramp = torch.arange(1.0, length + 1)
+    fade, total = torch.minimum(ramp, ramp.flip(0)), torch.zeros(side)
+    for place in places:
+        total[place] += fade
+    return [(place, fade / total[place]) for place in places]
+
+
+def _run_padded(model: nn.Module, inputs: Images) -> Images:
+    (height, width), multiple = inputs["mixed"].shape[2:], getattr(model, "multiple", 1)
+    # At least two cells at the coarsest level, since a norm needs more than one.
+    below, right = (max(2 * multiple - side, -side % multiple) for side in (height, width))
+    padded = {name: F.pad(image, (0, right, 0, below), mode="replicate") for name, image in inputs.items()}
+    return {name: output[..., :height, :width] for name, output in named_outputs(model(padded)).items()}

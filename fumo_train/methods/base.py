@@ -1,0 +1,111 @@
+"""What a method declares and does. Nothing outside a method's own files asks which one it is."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from fumo_priors import Store
+from fumo_priors.interface import Table, Tables
+
+from ..data.augment import Example
+from ..data.crops import PRIORS, Crops
+from ..data.loader import Batch
+from ..data.stores import require_paired, require_same_priors
+from ..settings import SHORT_RUN, TrainSettings
+from .inputs import Images, run_network
+
+Validation = tuple[dict[str, float], np.ndarray | None]  # Figures by name, and an (H, W, 3) uint8 picture.
+
+
+class Method(nn.Module):
+    """A network and how to train it. A subclass sets `name`, and writes `build` and `losses`.
+
+    The network maps a dict of (B, C, H, W) inputs to the result, or to a dict with `result` among its images. If its
+    input's sides must be multiples of some number, it has that as `multiple`.
+    """
+
+    name: ClassVar[str]
+    Settings: ClassVar[type[Table]] = Table  # Its own table in a settings file, which has its name.
+    presets: ClassVar[dict[str, Tables]] = {"small": {"train": SHORT_RUN}}  # The first is the default.
+    reads: ClassVar[tuple[str, ...]] = ()  # Any of `intensity`, `residual` and, for the losses, `reflection`.
+    tiled: ClassVar[bool] = False  # Whether a photo of more than two crops' area may be cut into tiles.
+    channels_last: ClassVar[bool] = False  # Whether it runs in that memory layout.
+    first_stage: ClassVar[str | None] = None  # The method of the run that it takes as --coarse.
+    removes: ClassVar[bool] = True  # Otherwise it brings its own `example` and `validate`.
+    best_by: ClassVar[str] = "psnr"  # The validation figure whose highest value marks the best weights.
+
+    network: Any
+    stores: list[Store]
+    held_out: Store | None
+    example: Callable[[int], Example]  # Example i follows from the seed and i alone.
+
+    def __init__(self, settings: TrainSettings) -> None:
+        super().__init__()
+        self.settings, self.loop, self.data = settings.own, settings.train, settings.data
+        # Trains beside the network with an optimiser of its own, and is needed only to continue.
+        self.discriminator: nn.Module | None = None
+
+    @classmethod
+    def reads_priors(cls) -> bool:
+        return bool(PRIORS & set(cls.reads))
+
+    def place_on(self, device: torch.device) -> None:
+        self.to(device)
+        if self.channels_last:
+            self.to(memory_format=torch.channels_last)
+
+    def laid_out(self, batch: Batch) -> Batch:
+        """Images come in channels-last memory, on which an ordinary network's `view` would fail."""
+        return batch if self.channels_last else {name: one.contiguous() for name, one in batch.items()}
+
+    def build(self) -> nn.Module:
+        """A new network."""
+        raise NotImplementedError
+
+    def rebuild(self, config: Any) -> nn.Module:
+        """A network that saved weights will fill. `config` is what the saved one had under that name, if anything."""
+        return self.build()
+
+    def losses(self, outputs: Images, batch: Batch) -> dict[str, Tensor]:
+        """Weighted losses by name, each a scalar or (B,). Their sum is minimised."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        """For a method that trains otherwise than by running its network on the inputs. Steps count from 1."""
+        return self.losses(run_network(self.network, batch), batch)
+
+    def idle_settings(self, has_validation: bool) -> dict[str, str]:
+        """Why each of its settings that cannot act, given the others, cannot, by `table.name`."""
+        return {}
+
+    def open(self, stores: list[Store], held_out: Store | None) -> None:
+        """Take the stores or refuse them, before any network loads. This may fill in settings."""
+        self.stores, self.held_out = stores, held_out
+        everything = [*stores, held_out] if held_out else stores
+        require_paired(everything)
+        if self.reads_priors():
+            require_same_priors(everything)
+        self.example = crops = Crops(stores, self.data, self.loop.seed, self.reads)
+        self.data = replace(self.data, crop=crops.crop)
+
+    def take_first_stage(self, network: nn.Module) -> None:
+        """Called before `build`, with the network of --coarse."""
+        raise NotImplementedError
+
+    def prepare(self, cache: Path) -> None:
+        """Load what only training needs, once `network` is there. `cache` is a folder that goes when the run ends."""
+
+    def discriminator_learns_at(self, step: int) -> bool:
+        return True
+
+    def reached(self, step: int) -> dict[str, float]:
+        """Called after each step, for a schedule of its own. Gives the values to log."""
+        return {}
+
+    def validate(self) -> Validation:
+        raise NotImplementedError

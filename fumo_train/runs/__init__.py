@@ -1,0 +1,1 @@
+"""A run's folder, as training writes it and everything else reads it."""

@@ -1,0 +1,117 @@
+"""A run's files: its weights, and what is needed to continue it."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from fumo_priors import FumoError
+from fumo_priors.interface import BEST, LATEST, RUN_FORMAT, combine, flush_to_disk, hide_paths, replacing
+
+from ..methods.base import Method
+from ..methods.registry import find_method
+from ..settings import settings_type
+from .description import Description, describe
+
+RECORD = "run.json"
+FROZEN = "frozen.safetensors"
+
+State = dict[str, Tensor]
+
+
+def save_frozen(model: nn.Module, description: Description, run: Path) -> None:
+    """The parameters that do not train, which a run saves once."""
+    (run / FROZEN).unlink(missing_ok=True)  # From a start that never reached a checkpoint.
+    if state := _weights(model, frozen=True):
+        _save({run / FROZEN: (state, _metadata(description))})
+
+
+def save_checkpoint(model: nn.Module, moments: State, description: Description, run: Path, is_best: bool) -> None:
+    """Replacing the latest weights is the step that commits it, so a crash leaves the old checkpoint or the new."""
+    weights, current = (_weights(model, frozen=False), _metadata(description)), optimiser_file(run, description.step)
+    best = {run / BEST: weights} if is_best else {}
+    _save({run / LATEST: weights, **best, current: (moments, {"format": str(RUN_FORMAT)})})
+    for file in run.glob("optimiser-*.safetensors"):
+        if file != current:
+            file.unlink()
+
+
+def _weights(model: nn.Module, frozen: bool) -> State:
+    """Buffers go with the trained parameters, since some, such as a batch norm's, change too."""
+    fixed = {name for name, one in model.named_parameters(remove_duplicate=False) if not one.requires_grad}
+    return {name: value for name, value in model.state_dict().items() if (name in fixed) == frozen}
+
+
+def _metadata(description: Description) -> dict[str, str]:
+    return {"fumo": json.dumps(hide_paths(msgspec.to_builtins(description)))}
+
+
+def load_method(file: Path) -> Method:
+    """A run's method with its trained network. It needs no store, no base and no optimiser."""
+    description = describe(file)
+    method_type = find_method(description.kind)
+    method = method_type(combine(settings_type(method_type.name, method_type.Settings), description.settings))
+    method.network = load_network(method, file)
+    return method
+
+
+def load_network(method: Method, file: Path) -> nn.Module:
+    """With the weights in `file`, and the frozen ones beside it."""
+    network, frozen = method.rebuild(describe(file).model), file.with_name(FROZEN)
+    is_empty = any(parameter.is_meta for parameter in network.parameters())
+    try:
+        state = (load_file(frozen) if frozen.exists() else {}) | load_file(file)
+        network.load_state_dict({name: value.clone() for name, value in state.items()}, assign=is_empty)
+    except (RuntimeError, SafetensorError):
+        raise FumoError(f"{file} cannot be loaded: it, or {FROZEN} beside it, is missing or damaged.") from None
+    return network
+
+
+def optimiser_file(run: Path, step: int) -> Path:
+    return run / f"optimiser-{step}.safetensors"
+
+
+def optimiser_state(optimisers: list[torch.optim.Optimizer], discriminator: nn.Module | None) -> State:
+    state = {f"helpers/{name}": value for name, value in discriminator.state_dict().items()} if discriminator else {}
+    for number, optimiser in enumerate(optimisers):
+        for index, moments in optimiser.state_dict()["state"].items():
+            state |= {f"{number}/{index}/{name}": value for name, value in moments.items()}
+    return state
+
+
+def load_optimisers(optimisers: list[torch.optim.Optimizer], discriminator: nn.Module | None, file: Path) -> None:
+    try:
+        state = load_file(file)
+    except (OSError, SafetensorError):
+        raise FumoError(f"{file} is missing or damaged, so this run can be used but not continued.") from None
+    if discriminator:
+        discriminator.load_state_dict({name: state.pop(f"helpers/{name}") for name in discriminator.state_dict()})
+    moments: list[dict[int, dict[str, Tensor]]] = [{} for _ in optimisers]
+    for key, value in state.items():
+        number, index, name = key.split("/")
+        parameter = optimisers[int(number)].param_groups[0]["params"][int(index)]
+        # The fused kernel walks memory, so a moment must be laid out like its parameter.
+        laid_out = torch.empty_like(parameter).copy_(value) if value.ndim else value.clone()
+        moments[int(number)].setdefault(int(index), {})[name] = laid_out
+    for optimiser, ours in zip(optimisers, moments, strict=True):
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": ours})
+
+
+def _save(files: dict[Path, tuple[State, dict[str, str]]]) -> None:
+    """Write them all, with their metadata, and only then give them their names, the first one last."""
+    with ExitStack() as stack:
+        for file, (state, metadata) in files.items():
+            partial = stack.enter_context(replacing(file))
+            partial.touch()
+            mode = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone.
+            try:
+                save_file({name: value.detach().cpu().contiguous() for name, value in state.items()}, partial, metadata)
+            except SafetensorError as error:
+                raise FumoError(f"Cannot write {file}: {error}") from None
+            partial.chmod(mode)
+            flush_to_disk(partial)

@@ -1,0 +1,63 @@
+"""The reasons to refuse a run, all found before any network loads."""
+
+from pathlib import Path
+
+from fumo_priors import FumoError, Store
+from fumo_priors.interface import BEST, LATEST, counted, exists, first_few, is_stand_in, is_vacant
+from fumo_priors.interface.datasets import find_overlap, shown_in
+from fumo_priors.interface.models import kind_of
+
+from ..runs.checkpoint import RECORD
+from ..runs.description import Description
+from ..settings import OPERATIONAL
+
+
+def require_no_work_in(run: Path) -> None:
+    if not is_vacant(run) and not exists(run / RECORD):
+        raise FumoError(f"{run} exists and is not a run. Name a new or an empty folder.")
+    if saved := [*run.glob(BEST), *run.glob("optimiser-*.safetensors")]:
+        raise FumoError(
+            f"{run} has {saved[0].name} but no {LATEST}, so it cannot be continued, and starting again would destroy "
+            f"what is there. Put {LATEST} back, or name another folder."
+        )
+
+
+def require_papers_prior(store: Store) -> None:
+    if not kind_of(store.identity).is_papers_prior:
+        raise FumoError(
+            f"{store.path} was scored by {store.scorer.model}, which is not the paper's prior. Give --allow-light "
+            "to train the paper preset on it all the same, or use --preset small."
+        )
+
+
+def require_no_overlap(stores: list[Store], held_out: Store) -> None:
+    shown = shown_in(held_out.contents)
+    for store in stores:
+        if overlap := find_overlap(shown, shown_in(store.contents)):
+            lines = [f"{ours} and {one.other}: {one.why}" for ours, one in overlap.items()]
+            raise FumoError(
+                f"{len(overlap):,} of the {counted(len(shown), 'sample')} in {held_out.path} overlap {store.path}, so "
+                f"validation would flatter the model:\n{first_few(lines, 5)}\n"
+                "Split by scene with `fumo manifest --holdout`, or give --allow-overlap."
+            )
+
+
+def require_same_run(run: Path, earlier: Description, now: Description) -> None:
+    changes = [
+        f"{name} was {value!r} and is now {now.settings[table][name]!r}"
+        for table, values in earlier.settings.items()
+        for name, value in values.items()
+        if now.settings[table][name] != value and f"{table}.{name}" not in OPERATIONAL and not is_stand_in(value)
+    ]
+    if earlier.stores != now.stores or earlier.validation_store != now.validation_store:
+        changes.append("its stores, or their samples, are not the same")
+    if earlier.examples_per_step != now.examples_per_step:
+        changes.append(
+            f"batch × accumulation × processes was {earlier.examples_per_step} and is now {now.examples_per_step}"
+        )
+    if now.coarse_hash not in (None, earlier.coarse_hash):
+        changes.append("the coarse weights have changed")
+    if now.loop.steps < earlier.step:
+        changes.append(f"it is already at step {earlier.step}")
+    if changes:
+        raise FumoError(f"{run} cannot be continued: {'; '.join(changes)}. Name another folder for a new run.")

@@ -1,0 +1,65 @@
+"""A run's settings, from its preset or its own record, a settings file and the command's options."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from fumo_priors import FumoError
+from fumo_priors.interface import Tables, announce, changed, combine, read_config, refuse_idle
+
+from ..methods.base import Method
+from ..runs.description import Description
+from ..settings import LoopSettings, as_tables, settings_type
+
+
+def processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def configure(
+    method_type: type[Method],
+    preset: str,
+    earlier: Description | None,
+    config: str | Path | Tables | None,
+    options: Tables,
+    has_validation: bool,
+) -> Method:
+    name, tables = method_type.name, read_config(config)
+    if preset not in method_type.presets:
+        raise FumoError(f"There is no {preset!r} preset for {name}, which has {' and '.join(method_type.presets)}.")
+    for option, value in options[name].items():
+        if value is not None and option not in method_type.Settings.__struct_fields__:
+            raise FumoError(f"--{option} can have no effect on `train {name}`. Leave it out.")
+    if others := [table for table in tables if table not in options and isinstance(tables[table], dict)]:
+        raise FumoError(f"[{others[0]}] can have no effect: `train {name}` reads [train], [data] and [{name}].")
+
+    kind, defaults = settings_type(name, method_type.Settings), method_type.presets[preset]
+    if earlier:  # An older record lacks the settings that came later.
+        earlier.settings = as_tables(combine(kind, earlier.settings))
+    start = earlier.settings if earlier else defaults
+    settings = combine(kind, start, tables, options)
+    method = method_type(replace(settings, train=_with_accumulation(settings.train, tables.get("train", {}), earlier)))
+    idle = {} if settings.data.flip else {"data.transpose": "`flip` is false"}
+    refuse_idle(changed(settings, combine(kind, start)), idle | method.idle_settings(has_validation))
+    announce(changed(settings, combine(kind, defaults)), f"the {preset} preset's")
+    return method
+
+
+def _with_accumulation(loop: LoopSettings, given: dict[str, Any], earlier: Description | None) -> LoopSettings:
+    """Keep the examples in a step the same, however many processes share them."""
+    wanted = given.get("examples") or (earlier.examples_per_step if earlier else loop.examples)
+    at_once, is_free = loop.batch * processes(), "accumulation" not in given
+    if not wanted:
+        return loop
+    if is_free:
+        loop = replace(loop, accumulation=max(1, wanted // at_once))
+    # More at once than a preset's step is the user's own choice of batch or processes.
+    must_match = "examples" in given or (is_free and at_once < wanted)
+    if must_match and at_once * loop.accumulation != wanted:
+        raise FumoError(
+            f"A step has {wanted} examples, which batch {loop.batch} × accumulation {loop.accumulation} × processes "
+            f"{processes()} does not give. Change `examples`, `batch` or `accumulation` under [train]."
+        )
+    return loop

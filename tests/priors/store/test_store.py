@@ -1,0 +1,116 @@
+import gc
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import zarr
+from helpers import assert_same_sample, photo, save, write_lines, write_pairs, write_photos
+
+from fumo_priors import FumoError, open_store
+from fumo_priors.jobs import mapping
+from fumo_priors.jobs.map_task import MapWork
+from fumo_priors.store.arrays import write_part
+from fumo_priors.store.contents import Contents
+from fumo_priors.store.records import MapIndex, Marker, read_record, write_record
+
+
+def test_samples_have_the_documented_arrays_and_need_no_source(tmp_path, store, precompute):
+    pairs = write_pairs(tmp_path / "pairs", 2)
+    save(pairs / "reflection_layer/1.png", photo(7))
+    precompute(pairs, store, size="native")
+    shutil.rmtree(pairs)
+    opened = open_store(store.rename(tmp_path / "moved"))
+    assert opened.ids == ["blended/0.png", "blended/1.png"] and len(opened) == 2
+    sample = opened["blended/1.png"]
+    np.testing.assert_array_equal(sample.target, photo(1))
+    np.testing.assert_array_equal(sample.reflection, photo(7))
+    assert opened["blended/0.png"].reflection is None
+    assert (sample.mixed.dtype, sample.mixed.shape, sample.intensity.shape) == (np.uint8, (120, 170, 3), (120, 170))
+    assert (sample.scores.shape, sample.probabilities.shape, sample.boxes.shape) == ((2, 3), (2, 3, 5), (0, 4))
+    assert_same_sample(pickle.loads(pickle.dumps(opened))["blended/1.png"], sample)
+    with pytest.raises(KeyError, match="no complete sample"):
+        opened["1.png"]
+
+
+def test_plain_zarr_reads_the_arrays(tmp_path, store, precompute):
+    precompute(write_photos(tmp_path / "photos", 1), store, size="native")
+    root = zarr.open_group(store, mode="r")
+    (part,) = root["maps"][root.attrs["fumo"]["maps_fingerprint"]].group_values()
+    assert part["mixed"].shards and part["mixed"].metadata.zarr_format == 3
+    np.testing.assert_array_equal(part["mixed"][0], photo(0))
+
+
+def test_a_shared_target_is_kept_once_even_if_its_first_frame_fails(tmp_path, store, precompute):
+    write_photos(tmp_path, 9)
+    (tmp_path / "1.png").write_bytes((tmp_path / "1.png").read_bytes()[:3000])
+    rows = [{"mixed": f"{frame}.png", "target": "0.png"} for frame in range(1, 9)]
+    assert precompute(write_lines(tmp_path / "m.jsonl", rows), store).complete == 7
+    assert sum(len(read_record(part, Marker[MapIndex]).index.layers) for part in Contents(store).map_parts) == 1
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000, 2001])
+def test_a_record_of_any_length_is_a_zarr_group(tmp_path, count):
+    record = {f'"{{{number}': "é" for number in range(count)}
+    write_record(tmp_path, record)
+    assert read_record(tmp_path, dict[str, str]) == zarr.open_group(tmp_path, mode="r").attrs["fumo"] == record
+
+
+def test_the_map_stage_lets_go_of_finished_batches(tmp_path, store, precompute, monkeypatch):
+    monkeypatch.setattr(mapping, "PART_SAMPLES", 1)
+    collect, held = mapping.MapJob._collect, []
+
+    def count_and_collect(*arguments):
+        held.append(sum(type(one) is MapWork and one.sample.shape == (20, 30) for one in gc.get_objects()))
+        collect(*arguments)
+
+    monkeypatch.setattr(mapping.MapJob, "_collect", count_and_collect)
+    photos = write_photos(tmp_path / "photos", 60, height=20, width=30)
+    assert precompute(photos, store, size=16, scheduler=None, workers=1).complete == 60
+    assert max(held) < 30
+
+
+def test_copies_of_a_photo_are_scored_once(tmp_path, store, precompute):
+    for name in ("a.png", "b.png"):
+        save(tmp_path / "photos" / name, photo(0))
+    result = precompute(tmp_path / "photos", store)
+    assert (result.scored, result.complete) == (1, 2)
+
+
+def test_sources_with_the_same_names_stay_apart(tmp_path, store, precompute):
+    sources = [write_photos(tmp_path / name / "test", 1) for name in "ab"]
+    save(sources[1] / "0.png", photo(1))
+    precompute(sources, store, size="native")
+    assert open_store(store).ids == ["a/test/0.png", "b/test/0.png"]
+    np.testing.assert_array_equal(open_store(store)["b/test/0.png"].mixed, photo(1))
+
+
+def test_a_later_source_adds_to_the_store_and_keeps_earlier_ids(tmp_path, store, precompute):
+    precompute(first := write_photos(tmp_path / "first", 2), store)
+    shutil.rmtree(first)
+    later = save(tmp_path / "later/0.png", photo(8)).parent
+    for _ in range(2):
+        precompute(later, store)
+        assert open_store(store).ids == ["0.png", "1.png", "later/0.png"]
+
+
+def test_a_removed_photo_leaves_the_list_and_comes_back_for_free(tmp_path, store, precompute):
+    precompute(photos := write_photos(tmp_path / "photos", 2), store)
+    (photos / "0.png").unlink()
+    precompute(photos, store)
+    assert open_store(store).ids == ["1.png"]
+    result = precompute(write_photos(photos, 2), store)
+    assert (result.complete, result.scored, result.mapped) == (2, 0, 0)
+
+
+def test_opening_something_else_says_so(tmp_path):
+    for path, message in ((tmp_path, "not a fumo store"), (tmp_path / "no", "does not exist")):
+        with pytest.raises(FumoError, match=message):
+            open_store(path)
+
+
+@pytest.mark.parametrize(("count", "side", "together"), [(1, 64, 1), (23, 64, 10), (3, 256, 1)])
+def test_small_images_share_chunks_and_the_last_may_be_short(tmp_path, count, side, together):
+    images = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+    array = zarr.open_array(write_part(tmp_path, "0-of-1", {"mixed": images}, None) / "mixed", mode="r")
+    assert array.chunks[0] == together and np.array_equal(array[...], images)
