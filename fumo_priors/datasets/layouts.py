@@ -39,8 +39,13 @@ _AS_PHOTOS = "take every image as a photo with `fumo manifest FOLDER --unpaired`
 Named = dict[str, list[str]]  # Images by the name that pairing goes by.
 
 
-def pair_folder(root: Path, unpaired: bool = False, skip: Path | None = None, with_outputs: bool = False) -> Listing:
-    """Recognise every dataset below `root`. Without any, or with `unpaired`, each image is a photo."""
+def pair_folder(
+    root: Path, unpaired: bool = False, skip: Path | None = None, with_outputs: bool = False, with_loose: bool = False
+) -> Listing:
+    """Recognise every dataset below `root`. Without any, or with `unpaired`, each image is a photo.
+
+    `with_loose` takes the images beside a dataset as photos too, unless they look like targets.
+    """
     tree = Tree(root, skip=skip, with_outputs=with_outputs)
     if not unpaired:
         for folder in list(tree.subfolders):
@@ -51,7 +56,7 @@ def pair_folder(root: Path, unpaired: bool = False, skip: Path | None = None, wi
             _refuse_unclaimed_targets(tree)
     is_dataset = bool(tree.listing.entries)
     for image in tree.take(""):
-        if not is_dataset or "blended" in image.lower().split("/")[:-1]:
+        if not is_dataset or "blended" in image.lower().split("/")[:-1] or (with_loose and not _is_suspect(image)):
             _add(tree, image)
         else:
             tree.listing.unmatched[image] = "outside the paired folders"
@@ -98,6 +103,11 @@ def _add(
 def _leave_unmatched(tree: Tree, by_name: Named, used: Iterable[str]) -> None:
     for name in sorted(by_name.keys() - used):
         tree.listing.unmatched |= dict.fromkeys(by_name[name], "no mixed image matches its name")
+
+
+def _is_suspect(image: str) -> bool:
+    *folders, name = image.rpartition(".")[0].split("/")
+    return without_role(name)[1] in TARGET_WORDS or any(looks_like_targets(f) or may_be_targets(f) for f in folders)
 
 
 def _suffix(image: str) -> str:
@@ -222,7 +232,7 @@ def _doubt_about_folders(tree: Tree, folder: str) -> str | None:
     for name, place in places.items():
         if looks_like_targets(name):
             return f"{place}/ looks like clean targets, and no folder beside it matches in a known layout"
-        if may_be_targets(name) or (has_mixed and without_role(name)[1] not in MIXED_WORDS):
+        if may_be_targets(name, places) or (has_mixed and without_role(name)[1] not in MIXED_WORDS):
             ours = _by_name(tree.peek(place), place, ignoring_roles=True).keys()
             for other in [*places.values(), folder]:
                 theirs = tree.images[folder] if other == folder else tree.peek(other)

@@ -36,7 +36,7 @@ class Entry:
     reflection: str | None = None
     prior: str | None = None  # A float `.npy` intensity map made elsewhere.
     group: str | None = None  # The scene. Samples of one group never fall on both sides of a split.
-    cut_from: str | None = None  # The hash of the photo that a synthetic pair's scene came from.
+    cut_from: str | None = None  # The hash and the signature of the photo that a synthetic pair's scene came from.
     half: Half | None = None  # Set where its source holds both halves of a dataset.
     problem: str | None = None  # Why it cannot be used, where the listing already shows that.
 
@@ -50,6 +50,7 @@ class Listing:
     unmatched: dict[str, str] = field(default_factory=dict)  # Images that are in no entry, and why.
     unread: dict[str, str] = field(default_factory=dict)  # Photos of kinds that fumo cannot read, and why.
     unread_endings: Counter[str] = field(default_factory=Counter)  # Those too that have a readable twin.
+    holds_real: bool = False  # Whether a folder in it is numbered as the Real dataset is.
     own_outputs: list[str] = field(default_factory=list)  # Folders that were left out because fumo made them.
 
 
@@ -128,7 +129,7 @@ def _check_unknown_keys(keys: set[str], entries: list[Entry], path: Path) -> Non
     """Other tools' keys do no harm, but a misspelt one would lose the targets or the scenes."""
     for written in sorted(keys):
         parts = set(words(written))
-        meant = difflib.get_close_matches(written.lower(), ["group", *ROLES[1:]], 1, 0.75)
+        meant = difflib.get_close_matches(written.lower(), ["group", "target", "reflection"], 1, 0.8)
         meant += ["target"] * bool(parts & {*TARGET_WORDS, "clean"}) + ["group"] * bool(parts & {"group", "scene"})
         if meant and not all(getattr(entry, meant[0]) for entry in entries):
             raise FumoError(f"{path}: fumo does not know the key `{written}`. Rename it to `{meant[0]}`, or remove it.")

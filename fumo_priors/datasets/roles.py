@@ -9,10 +9,11 @@ MIXED_WORDS = ("m", "mixed", "blend", "blended", "input", "inputs")
 TARGET_WORDS = ("g", "gt", "gts", "target", "targets", "transmission", "transmitted", "truth")
 LAYER_WORDS = ("r", "reflection")
 # These are ordinary words too, so they count only beside a name that differs in nothing else.
-_MAYBE_MIXED = ("i", "in", "mix", "lq", "glass", "degraded", "reflect", "reflected", "reflections", "source", "src")
+_MAYBE_MIXED: tuple[str, ...] = ("i", "in", "mix", "lq", "glass", "degraded", "source", "src", "mixture")
+_MAYBE_MIXED += ("refl", "reflect", "reflected", "reflections")
 _MAYBE_TARGET = (
     *("t", "b", "bg", "hq", "clean", "clear", "label", "labels", "background", "reference", "trans"),
-    *("out", "output", "outputs", "result", "results"),
+    *("output", "outputs", "result", "results"),
 )
 _ALL_TARGETS = {*TARGET_WORDS, *_MAYBE_TARGET}
 _ALL_WORDS = {*MIXED_WORDS, *LAYER_WORDS, *_MAYBE_MIXED, *_ALL_TARGETS}
@@ -20,6 +21,14 @@ _TARGET_FOLDER = re.compile(
     r"(.*[_ -])?(transmi(ssion|tted)(_layer)?|reflection_layer|gts?|ground[_ -]?truths?)([_ -].*)?"
     r"|natural_t|testa\d|targets?"
 )
+# Phrases that count as one word.
+_PHRASES = {
+    r"ground[_ -]?truths?": "gt",
+    r"(?<=transmission|..reflection)[_ -]layer": "",
+    r"(?<![a-z])(without|wo|no|non)[_ -]?(refl[a-z]*|glass)|(refl[a-z]*|glass)[_ -]?free": "clean",
+    r"(?<![a-z])with[_ -]?(refl[a-z]*|glass)": "glass",
+}
+_ANY_PHRASE = re.compile("|".join(_PHRASES))
 _TWO_DOMAINS = re.compile(r"(train|test|val)[_ -]?[ab]")
 
 
@@ -31,7 +40,8 @@ def folded(name: str) -> str:
 def words(name: str) -> list[str]:
     """Its words and numbers in lower case: `valGT_03` has val, gt and 03."""
     spaced = folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-    spaced = re.sub(r"ground[_ -]?truths?", "gt", re.sub(r"(?<=transmission|..reflection)[_ -]layer", "", spaced))
+    for phrase, word in _PHRASES.items() if _ANY_PHRASE.search(spaced) else ():
+        spaced = re.sub(phrase, word, spaced)
     return re.findall(r"[^\W\d_]+|\d+", spaced)
 
 
@@ -48,10 +58,12 @@ def looks_like_targets(folder_name: str) -> bool:
     return bool(_TARGET_FOLDER.fullmatch(folded(folder_name)))
 
 
-def may_be_targets(folder_name: str) -> bool:
+def may_be_targets(folder_name: str, siblings: Iterable[str] = ()) -> bool:
     """Whether it would be, if a folder beside it had the same file names."""
-    word = without_role(folder_name)[1]
-    return (word in _ALL_TARGETS and word != "b") or bool(_TWO_DOMAINS.fullmatch(folded(folder_name)))
+    rest, word = without_role(folder_name)
+    return (word in _ALL_TARGETS - {"b"} and (not rest or rest in map(tuple, map(words, siblings)))) or bool(
+        _TWO_DOMAINS.fullmatch(folded(folder_name))
+    )
 
 
 def role_twins(names: Iterable[str], both_marked: bool = False) -> tuple[str, str] | None:
@@ -69,7 +81,7 @@ def role_twins(names: Iterable[str], both_marked: bool = False) -> tuple[str, st
     for rest, by_word in by_rest.items():
         for target in sorted(by_word.keys() & _ALL_TARGETS):
             is_letter = len(target) == 1
-            others = by_word.keys() - _ALL_TARGETS - ({""} if is_letter or both_marked else set())
+            others = by_word.keys() - _ALL_TARGETS - ({""} if target == "b" or both_marked else set())
             if others and not (is_letter and rest in lettered):
                 return by_word[max(others)], by_word[target]
     return None

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import FumoError
+from ..runtime.files import expanded
 from ..runtime.progress import counted, first_few, log
 from .layouts import pair_folder, pair_named_folders
 from .manifest import MANIFEST_SUFFIXES, Entry, Listing, read_manifest
 from .roles import looks_like_targets, role_twins
-from .splits import mark_halves
+from .splits import half_named_in, mark_halves
 from .tree import IMAGE_SUFFIXES, SYNTHESIS_MANIFEST, SYNTHESIS_RECORD, UNREAD_SUFFIXES, is_own_record, unread_cause
 
 
@@ -24,8 +25,12 @@ class Folders:
 
 
 Source = str | Path | Folders
-# Of a dataset that has both halves, `training` takes the one and `scoring` the other.
-Use = Literal["training", "scoring", "all"]
+# Of a dataset that has both halves, `training` takes the one and `scoring` the other. `removal` takes
+# both, and the loose photos beside them.
+Use = Literal["training", "scoring", "removal", "all"]
+_TOGETHER = (
+    "Name only the folders to train on, or list them all with `fumo manifest FOLDER --no-split-real` and name that."
+)
 
 
 def read_source(source: Source, use: Use, unpaired: bool = False, skip: Path | None = None) -> Listing:
@@ -34,7 +39,7 @@ def read_source(source: Source, use: Use, unpaired: bool = False, skip: Path | N
     With `unpaired`, every image is a photo. `skip` is a folder to leave out: a job's own output.
     """
     try:
-        listing = _list(source, unpaired, skip)
+        listing = _list(source, unpaired, skip, use == "removal")
     except OSError as error:
         raise FumoError(f"Cannot read {error.filename}: {error.strerror}.") from None
     _say_what_is_left_out(listing)
@@ -45,7 +50,7 @@ def read_source(source: Source, use: Use, unpaired: bool = False, skip: Path | N
             entry.id = entry.mixed = entry.id.encode(errors="replace").decode()
             entry.target = entry.reflection = entry.group = None
             entry.problem = "its name is not UTF-8; rename it"
-    if use != "all":
+    if use in ("training", "scoring"):
         _take_half(listing, use)
     return listing
 
@@ -57,6 +62,9 @@ def read_sources(sources: Source | Sequence[Source], use: Use, skip: Path | None
     if not any(listing.entries for listing in listings):
         causes = [f"{name}: {cause}." for name, cause in unread_in(listings).items()]
         raise FumoError(causes[0] if causes else "Name at least one source: an image, a folder or a manifest.")
+    named = {half_named_in(Path(one.origin).name): one.origin for one in listings if Path(one.origin).is_dir()}
+    if use == "training" and {"train", "test"} <= named.keys():
+        raise FumoError(f"{named['test']} looks like the test half of {named['train']}. {_TOGETHER}")
     plain = [Path(one.origin) for one in listings if one.entries and not one.entries[0].target]
     # A shell's `data/*` names the mixed images and their targets as if each were a source.
     paths = {str(path.with_suffix("") if path.is_file() else path): path for path in plain}
@@ -90,14 +98,20 @@ def _take_half(listing: Listing, use: Use) -> None:
     unwanted, name = ("test", "test") if use == "training" else ("train", "training")
     kept = [entry for entry in listing.entries if entry.half != unwanted]
     if count := len(listing.entries) - len(kept):
+        if not any(entry.half for entry in kept):
+            example = next(entry.id for entry in listing.entries if entry.half)
+            raise FumoError(f"{listing.origin} holds test pairs, such as {example}, beside others. {_TOGETHER}")
+        real = " (it is numbered as the Real dataset is)" * listing.holds_real
         listing.entries = kept
         log.warning(
-            f"{listing.origin} holds both training and test pairs. Leaving out {counted(count, f'{name} pair')}. "
+            f"{listing.origin} holds both training and test pairs{real}. Leaving out {counted(count, f'{name} pair')}. "
             "`fumo manifest` lists the halves apart, or together if given --no-split-real."
         )
 
 
-def _list(source: Source, unpaired: bool, skip: Path | None) -> Listing:
+def _list(source: Source, unpaired: bool, skip: Path | None, with_loose: bool) -> Listing:
+    if unpaired and (isinstance(source, Folders) or not _absolute(source).is_dir()):
+        raise FumoError("--unpaired is for a folder whose layout is not named. Leave it out.")
     if isinstance(source, Folders):
         folders = (source.mixed, source.target, source.reflection)
         listing = pair_named_folders(*(_absolute(folder) for folder in folders if folder))
@@ -106,8 +120,8 @@ def _list(source: Source, unpaired: bool, skip: Path | None) -> Listing:
     elif is_own_record(path / SYNTHESIS_RECORD) and not unpaired:
         return _list_synthesised(path)
     else:
-        listing = pair_folder(path, unpaired, skip)
-    mark_halves(listing.entries)
+        listing = pair_folder(path, unpaired, skip, with_loose=with_loose)
+    mark_halves(listing)
     return listing
 
 
@@ -131,7 +145,7 @@ def _list_synthesised(folder: Path) -> Listing:
 
 
 def _absolute(source: str | Path) -> Path:
-    path = Path(source).expanduser()
+    path = expanded(source)
     # A linked file keeps its own name and folder: that is where its id and relative paths come from.
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 

@@ -7,40 +7,47 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..errors import FumoError
-from .manifest import Entry, Half
-from .roles import without_role, words
+from .manifest import Half, Listing
+from .roles import without_role
 
 REAL_TEST_IDS = {3, 4, 9, 12, 15, 22, 23, 25, 29, 39, 46, 47, 58, 86, 87, 89, 93, 103, 107, 110}
 _REAL_IDS = set(range(111))
-_HALF_OF: dict[str, Half] = dict.fromkeys(("train", "training"), "train")
-_HALF_OF |= dict.fromkeys(("test", "testing", "val", "valid", "validation"), "test")
+_HALF_OF: dict[str, Half] = dict.fromkeys(("train", "training", "trainset"), "train")
+_HALF_OF |= dict.fromkeys(("test", "testing", "testset", "val", "valid", "validation", "valset", "eval"), "test")
+_FILLERS = {"set", "data", "dataset", "pairs", "split", "images", "real", "syn", "synthetic"}
 
 
-def mark_halves(entries: list[Entry]) -> None:
-    """Set each entry's `half`, where a folder holds both the training and the test pairs of a dataset."""
-    by_folder = defaultdict(list)
+def mark_halves(listing: Listing) -> None:
+    """Set each entry's `half`, where a folder holds test pairs beside others."""
+    entries, by_folder = listing.entries, defaultdict(list)
     for entry in entries:
         by_folder[entry.mixed.rpartition("/")[0]].append(entry)
     for folder, members in by_folder.items():
         names = [entry.mixed[len(folder) + 1 :].rpartition(".")[0] for entry in members]
         is_paired = any(entry.target for entry in members)
         if (is_paired or without_role(posixpath.basename(folder))[1]) and _is_real(names):
+            listing.holds_real = True
             for entry, name in zip(members, names, strict=True):
                 number = re.search(r"\d+", name)  # So that `3 copy` goes with `3`.
                 entry.half = "test" if number and int(number[0]) in REAL_TEST_IDS else "train"
         elif is_paired:
-            half = _half_named_in(posixpath.dirname(members[0].id))
+            half = half_named_in(posixpath.dirname(members[0].id))
             for entry in members:
                 entry.half = half
-    if not {"train", "test"} <= {entry.half for entry in entries}:
+    if "test" not in (halves := {entry.half for entry in entries}) or len(halves) == 1:
         for entry in entries:
             entry.half = None
 
 
-def _half_named_in(folder: str) -> Half | None:
-    if folder.lower().endswith("natural_i"):  # Nature's training half.
-        return "train"
-    return next((_HALF_OF[word] for word in reversed(words(folder)) if word in _HALF_OF), None)
+def half_named_in(folder: str) -> Half | None:
+    """By the deepest of its names that says so and little else: `val_100` does, and `train station` does not."""
+    for name in reversed(folder.split("/")):
+        if name.lower() == "natural_i":  # Nature's training half.
+            return "train"
+        rest = [word for word in without_role(name)[0] if word not in _FILLERS and not word.isdigit()]
+        if len(rest) == 1 and rest[0] in _HALF_OF:
+            return _HALF_OF[rest[0]]
+    return None
 
 
 def _is_real(names: list[str]) -> bool:

@@ -23,7 +23,7 @@ SYNTHESIS_RECORD, SYNTHESIS_MANIFEST = "synth.json", "manifest.jsonl"
 _RECORD_KEYS = {
     SYNTHESIS_RECORD: {"recipe", "seed", "size", "photos", "undecodable"},
     "remove.json": {"weights", "strength", "maps"},
-    "export.json": set(),
+    "export.json": {"manifests"},
     "run.json": set(),
     "demo.json": set[str](),
 }

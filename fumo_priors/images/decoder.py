@@ -27,7 +27,8 @@ _VIPS_OPTIONS: dict[str, dict[str, Any]] = {
     "tiff": {},
     "gif": {},
 }
-_END_OF_JPEG = b"\xff\xd9"
+_END_OF_JPEG, _READ_AHEAD = b"\xff\xd9", 16
+_LZMA_AND_ZSTD, _TIFF_JPEG, _YCBCR_AND_LAB = (34925, 50000), 7, (6, 8)
 
 pillow_heif.register_heif_opener()
 pyvips.cache_set_max(0)  # It would keep the last hundred photos' bytes.
@@ -47,6 +48,8 @@ class Picture:
             with suppress(UnidentifiedImageError):
                 self._pillow = Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
             self.format = self._pillow.format.lower() if self._pillow else self._vips_format()
+            if self.format == "tiff" and self._is_for_pillow():
+                self._pillow = Image.open(io.BytesIO(data), formats=["TIFF"])
             self._header: Any = self._pillow or self._open_with_vips()
             if self._header.width * self._header.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -64,6 +67,8 @@ class Picture:
     @cached_property
     def orientation(self) -> int:
         """As EXIF counts it, from 1 to 8."""
+        if self._pillow and self.format == "tiff":  # Pillow turns these itself.
+            return 1
         found = self.tags.get(Base.Orientation) if self._pillow or self.format == "png" else self._field("orientation")
         return int(found) if found and found in range(1, 9) else 1
 
@@ -75,7 +80,7 @@ class Picture:
             exif, file = Image.Exif(), io.BytesIO(self.data)
             if self.format == "tiff":
                 exif.load_from_fp(file)
-            elif block := dict(png.chunks(file, b"eXIf")).get(b"eXIf") or self._field("exif-data", "exif"):
+            elif block := png.exif(file) or self._field("exif-data", "exif"):
                 exif.load(block)
             found |= exif
             found |= exif.get_ifd(IFD.Exif)
@@ -106,9 +111,9 @@ class Picture:
             if self._pillow:
                 return np.asarray(_pillow_rgb(self._pillow).reduce(shrink))
             try:
-                return _vips_rgb(self._open_with_vips(), shrink)
+                return _vips_rgb(self._open_with_vips(data=self._data_to_decode()), shrink)
             except pyvips.Error:
-                if self.format != "jpeg":
+                if self.format != "jpeg" or self.data.endswith(_END_OF_JPEG):
                     raise
                 # Some phones leave out the end marker. The pixels are whole if what follows makes no difference.
                 ended, padded = (
@@ -119,6 +124,21 @@ class Picture:
                     raise
                 return ended
 
+    def _data_to_decode(self) -> bytes:
+        """At its end marker a JPEG's decoder makes up the pixels that are missing. Without the marker, it fails."""
+        if self.format == "jpeg" and self.data.endswith(_END_OF_JPEG) and not self._field("jpeg-multiscan"):
+            return self.data[: -len(_END_OF_JPEG)] + bytes(_READ_AHEAD)
+        return self.data
+
+    def _is_for_pillow(self) -> bool:
+        """The TIFFs that this libvips misreads or lacks a codec for. Pillow is right about them only at 8 bits."""
+        compression, colours = (self.tags.get(tag) for tag in (Base.Compression, Base.PhotometricInterpretation))
+        if compression not in _LZMA_AND_ZSTD and (colours not in _YCBCR_AND_LAB or compression == _TIFF_JPEG):
+            return False
+        if np.max(self.tags.get(Base.BitsPerSample, 8)) > 8 or self.tags.get(Base.PlanarConfiguration, 1) != 1:
+            raise ValueError("such a TIFF must have 8 bits; save it as RGB, with LZW, ZIP or no compression")
+        return True
+
     def _vips_format(self) -> str:
         found = pyvips.vips_lib.vips_foreign_find_load_buffer(self.data, len(self.data))
         loader = pyvips.ffi.string(found).decode().lower() if found else ""
@@ -127,9 +147,9 @@ class Picture:
         pyvips.vips_lib.vips_error_clear()
         raise BadInput(f"{self.path} is truncated, or not an image in a format that fumo reads")
 
-    def _open_with_vips(self, **options: Any) -> Any:
+    def _open_with_vips(self, data: bytes | None = None, **options: Any) -> Any:
         options = {"access": "sequential", "fail_on": "error"} | _VIPS_OPTIONS[self.format] | options
-        return pyvips.Operation.call(f"{self.format}load_buffer", self.data, **options)
+        return pyvips.Operation.call(f"{self.format}load_buffer", data or self.data, **options)
 
     def _count_pages(self) -> int:
         if self._pillow:  # A HEIF file names its main image.
@@ -163,8 +183,7 @@ class Picture:
             return str(error).strip().partition("\n")[0] or type(error).__name__
         if self.format == "tiff" and (bits := np.max(self.tags.get(Base.BitsPerSample, 8))) > 8 and bits % 8:
             return f"its samples have {bits} bits; save it with 8 or 16"
-        detail = error.detail.strip().partition("\n")[0]
-        return "it is truncated or damaged" + (f" ({detail})" if detail else "")
+        return "it is truncated or damaged"  # libvips keeps one message for all threads, which may be another file's.
 
 
 def _vips_rgb(image: Any, shrink: int) -> np.ndarray:

@@ -30,6 +30,18 @@ def texts(file: IO[bytes]) -> dict[str, str]:
     return {keyword: text for keyword, _, text in parts}
 
 
+def exif(file: IO[bytes]) -> bytes | None:
+    """From its own chunk, or from the text in which ImageMagick writes it as hexadecimal."""
+    for kind, data in sorted(chunks(file, b"eXIf", b"tEXt", b"zTXt")):
+        keyword, _, text = data.partition(b"\0")
+        if kind == b"eXIf":
+            return data
+        if keyword in (b"Raw profile type exif", b"Raw profile type APP1"):
+            text = zlib.decompressobj().decompress(text[1:], 2**20) if kind == b"zTXt" else text
+            return bytes.fromhex(text.decode().split("\n", 3)[3])
+    return None
+
+
 def text_chunk(keyword: str, text: str) -> Chunk:
     return b"tEXt", f"{keyword}\0{text}".encode("latin-1")
 

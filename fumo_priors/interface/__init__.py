@@ -22,6 +22,7 @@ from ..priors.residual import residual_of
 from ..runtime.files import (
     claim_folder,
     exists,
+    expanded,
     flush_to_disk,
     is_vacant,
     local_output,

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ..errors import BadInput, FumoError
-from ..images.pixels import decode, encode, open_picture, read_image
+from ..images.pixels import content_hash, decode, encode, open_picture, read_image
 from ..priors.imported import read_prior
 from ..priors.intensity import intensity_map, require_guided_filter
 from ..runtime.files import claim_folder, local_output, write_whole
@@ -44,14 +44,19 @@ def export_store(store: str | Path, output: str | Path, *, workers: int | None =
     opened, folder = open_store(store), local_output(output)
     if not opened.ids:
         raise FumoError(f"{store} has no complete sample to export.")
-    claim_folder(folder, _RECORD, {"format": 1})
+    record, manifest = claim_folder(folder, _RECORD, {"format": 1}), folder / "priors.jsonl"
+    if manifest.exists() and "manifests" in record and content_hash(manifest.read_bytes()) not in record["manifests"]:
+        raise FumoError(f"{manifest} has been edited, and would be written anew. Give it another name first.")
     exporter = _Exporter(opened, folder)
     rows = opened.contents.complete
     with ThreadPoolExecutor(thread_count(workers)) as pool:
         results = list(progress_bar("Exporting", len(rows), over=pool.map(exporter.export, rows)))
 
     lines = [result for result in results if isinstance(result, dict)]
-    write_whole(folder / "priors.jsonl", msgspec.json.Encoder().encode_lines(lines))
+    content = msgspec.json.Encoder().encode_lines(lines)
+    record["manifests"] = sorted({*record.get("manifests", []), content_hash(content)})
+    write_whole(folder / _RECORD, msgspec.json.encode(record))
+    write_whole(manifest, content)
     causes = opened.failures
     failures = {
         row.id: causes.get(row.id, "it is still pending")
@@ -59,7 +64,7 @@ def export_store(store: str | Path, output: str | Path, *, workers: int | None =
         if row.id not in opened
     }
     failures |= {row.id: result for row, result in zip(rows, results, strict=True) if isinstance(result, str)}
-    return ExportResult(folder / "priors.jsonl", len(lines), sum("image" in line for line in lines), failures)
+    return ExportResult(manifest, len(lines), sum("image" in line for line in lines), failures)
 
 
 class _Exporter:

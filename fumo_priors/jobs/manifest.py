@@ -47,6 +47,8 @@ def make_manifest(
         raise FumoError(f"A manifest's name must end in .jsonl, which {output} does not.")
     if not 0 <= holdout < 1:
         raise FumoError(f"The held-out fraction must lie between 0 and 1, not {holdout}.")
+    if seed and not holdout:
+        raise FumoError("--seed can have no effect without --holdout. Leave it out.")
     listing = read_source(source, "all", unpaired)
     failures = {entry.id: why for entry in listing.entries if (why := entry.problem or _missing_file(entry))}
     usable = [entry for entry in listing.entries if entry.id not in failures]

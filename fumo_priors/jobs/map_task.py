@@ -84,6 +84,7 @@ def _make_maps(work: MapWork, target: np.ndarray | None, root: Root) -> tuple[di
         scores, boxes = expected_scores(evidence.logits, root.maps.temperature), evidence.boxes()
     else:
         intensity = read_prior(work.paths[sample.prior], sample.prior, sample.shape, work.size)
-        scores, boxes = patch_scores(intensity, sample.shape, root), (np.empty((0, 4)), "not asked")
+        scores = patch_scores(intensity, sample.shape, root.scorer.settings, root.maps)
+        boxes = (np.empty((0, 4)), "not asked")
     maps = {"mixed": mixed, "lowpass": lowpass(mixed, root.maps.residual_levels), "intensity": to_levels(intensity)}
     return maps, measure(mixed, target, maps["intensity"], scores, boxes, sample.shape)

@@ -7,8 +7,7 @@ import numpy as np
 
 from ..errors import BadInput
 from ..images.pixels import read_bytes, resize
-from ..settings import Shape
-from ..store.records import Root
+from ..settings import MapSettings, ScorerSettings, Shape
 from .patches import patch_means, patch_size
 
 _ROUNDING = 1e-3
@@ -42,8 +41,8 @@ def read_prior(path: str, expected_hash: str, shape: Shape, size: Shape) -> np.n
     return np.clip(resize(np.ascontiguousarray(prior), size), 0, 1)
 
 
-def patch_scores(intensity: np.ndarray, source_shape: Shape, root: Root) -> np.ndarray:
+def patch_scores(intensity: np.ndarray, source_shape: Shape, scorer: ScorerSettings, maps: MapSettings) -> np.ndarray:
     """(rows, columns) float32 in [1, 5]: the scores that an (H, W) intensity in [0, 1] amounts to."""
-    low, high = root.maps.score_range
-    means = patch_means(intensity, source_shape, patch_size(source_shape, root.scorer.settings))
+    low, high = maps.score_range
+    means = patch_means(intensity, source_shape, patch_size(source_shape, scorer))
     return np.clip(low + (high - low) * means, 1, 5)

@@ -33,6 +33,7 @@ def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path:
     """Statistics cover every sample. Pictures cover `chosen`, or else a selection that the page states."""
     summary = _without_folders(summary)
     records = survey.describe(range(len(survey.rows)))
+    records = _without_folders(records) if any(one["id"].startswith("/") for one in records) else records
     wanted = (chosen or _selection(records))[:MOST_PICTURED]
     pictured, spent = {}, 0
     with ThreadPoolExecutor(4) as pool:

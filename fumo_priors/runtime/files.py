@@ -22,6 +22,11 @@ def is_remote(path: object) -> bool:
     return not isinstance(path, str | Path)
 
 
+def expanded(path: str | Path) -> Path:
+    """With `~` filled in. Unlike `Path.expanduser`, this leaves a name such as `~old` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def exists(path: Path) -> bool:
     """`Path.exists` takes some I/O errors for absence. Wherever absence lets us delete, they must be raised."""
     try:
@@ -87,7 +92,7 @@ def sole_writer(folder: Path, name: str = "job") -> Iterator[None]:
 def local_output(path: str | Path) -> Path:
     if re.match(r"\w{2,}:/", str(path)):
         raise FumoError(f"Only a store can be on object storage. This output needs a local path, not {path}.")
-    return Path(path).expanduser().resolve()
+    return expanded(path).resolve()
 
 
 def replaceable(path: str | Path, suffixes: tuple[str, ...], is_ours: Callable[[IO[bytes]], bool]) -> Path:

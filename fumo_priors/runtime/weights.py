@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ..errors import FumoError
-from .files import write_whole
+from .files import expanded, write_whole
 from .local_names import restore_paths
 
 RUN_FORMAT = 1
@@ -18,7 +18,7 @@ KEPT_HEAD = "scorer.safetensors"  # A store or a run keeps its light scorer's he
 
 def weights_file(run: str | Path) -> Path:
     """A run folder's latest weights, or the file of a run that the user has named."""
-    path = Path(run).expanduser().resolve()
+    path = expanded(run).resolve()
     file = path / LATEST if path.is_dir() else path
     if not file.is_file():
         raise FumoError(f"{run} is not a run with saved weights: {file} does not exist.")

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..errors import FumoError
+from ..runtime.files import expanded
 from ..runtime.local_names import require_path
 from ..settings import ScorerIdentity, ScorerSettings
 
@@ -32,7 +33,7 @@ def model_folder(model: str, revision: str) -> str:
 
 def pin_model(settings: ScorerSettings, served: bool = False) -> ScorerIdentity:
     """With the hub commit that its revision stands for now, or with a digest if it is a folder."""
-    if (folder := Path(settings.model).expanduser()).is_dir():
+    if (folder := expanded(settings.model)).is_dir():
         settings = replace(settings, model=str(folder.resolve()), revision=_folder_digest(folder))
         return ScorerIdentity(settings, _model_type(folder / "config.json"), from_folder=True)
     from huggingface_hub import hf_hub_download

@@ -28,6 +28,8 @@ def merge(old: Catalog, listed: dict[str, list[SampleRow]], on_sharing: OnSharin
     unnamed = {origin: rows for origin, rows in members.items() if origin not in listed}
     moved = _moves({origin: listed[origin] for origin in newcomers}, unnamed)
     unnamed = {origin: rows for origin, rows in unnamed.items() if origin not in moved}
+    if on_sharing != "replace":
+        _refuse_losing_targets(listed, members)
     if on_sharing == "refuse":
         _refuse_sharing({origin: listed[origin] for origin in newcomers if origin not in moved.values()}, unnamed)
 
@@ -41,6 +43,13 @@ def merge(old: Catalog, listed: dict[str, list[SampleRow]], on_sharing: OnSharin
     places = ((old.sources[row.source], row.id) for row in old.samples)
     seniors = [(moved.get(one.origin, one.origin), name.removeprefix(one.prefix)) for one, name in places]
     firsts = _first_listings(members, seniors)
+    if on_sharing != "replace" and len({row.pair for row in old.samples}) < len(old.samples):
+        # Runs have recorded such a list, so copies that one source already has on it stay until --replace.
+        still = [(origin, name, row.pair) for (origin, name), row in zip(seniors, old.samples, strict=True)]
+        still = [one for one in still if (now := members[one[0]].get(one[1])) and now.pair == one[2]]
+        holders = {(origin, pair) for origin, name, pair in still if name in firsts[origin]}
+        for origin, name, pair in still:
+            firsts[origin] |= {name} if (origin, pair) in holders else set()
     prefixes = distinct_prefixes(firsts, prefixes, listed)
 
     catalog = Catalog([SourceRow(origin, prefixes[origin]) for origin in members])
@@ -91,6 +100,17 @@ def _moves(newcomers: dict[str, list[SampleRow]], unnamed: dict[str, Members]) -
     arrived = {_pairs(rows): origin for origin, rows in reversed(newcomers.items())}
     found = ((origin, _pairs(rows.values())) for origin, rows in unnamed.items())
     return {origin: arrived[pairs] for origin, pairs in found if pairs and pairs in arrived}
+
+
+def _refuse_losing_targets(listed: dict[str, list[SampleRow]], members: dict[str, Members]) -> None:
+    for origin in listed.keys() & members.keys():
+        if not any(row.target for row in listed[origin]):
+            paired = {row.mixed for row in members[origin].values() if row.target}
+            if count := sum(row.mixed in paired for row in listed[origin]):
+                raise FumoError(
+                    f"The store lists {counted(count, 'photo')} of {origin} with targets, and this command gives them "
+                    "none. Name their targets as before, or give --replace to list them without."
+                )
 
 
 def _refuse_sharing(newcomers: dict[str, list[SampleRow]], unnamed: dict[str, Members]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import FumoError
-from ..runtime.files import is_remote
+from ..runtime.files import expanded, is_remote
 
 
 class FileInfo(NamedTuple):
@@ -20,7 +20,7 @@ def store_path(path: str | Path) -> Path:
     if is_remote(path):
         return path  # type: ignore[return-value]
     if "://" not in str(path):
-        return Path(path).expanduser().resolve()
+        return expanded(path).resolve()
     try:
         from upath import UPath
 

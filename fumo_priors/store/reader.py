@@ -90,7 +90,7 @@ class Sample:
     def scores(self) -> np.ndarray:
         """(rows, columns) float32 in [1, 5], before any boost."""
         if self.evidence is None:
-            return patch_scores(self.intensity, self.source_shape, self._root)
+            return patch_scores(self.intensity, self.source_shape, self._root.scorer.settings, self._root.maps)
         return expected_scores(self.evidence.logits, self._root.maps.temperature)
 
     @property

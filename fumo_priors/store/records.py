@@ -49,7 +49,7 @@ class SampleRow(Row):
     prior: str = ""
     group: str = ""
     problem: str = ""  # Set where the files could not be listed; the hashes are then empty.
-    cut_from: str = ""  # The hash of the photo that a synthetic pair's scene came from.
+    cut_from: str = ""  # The hash and the signature of the photo that a synthetic pair's scene came from.
 
     @property
     def pair(self) -> tuple[str, str]:

@@ -14,8 +14,8 @@ def open_complete(path: str | Path) -> Store:
     store = open_store(path)
     if store.incomplete or not store.ids:
         raise FumoError(
-            f"{path} is incomplete: {counted(store.incomplete, 'sample')} failed or pending (see `fumo inspect`). Finish "
-            "`fumo precompute`, or take the failed files out of its source and run it again."
+            f"{path} is incomplete: {counted(store.incomplete, 'sample')} failed or pending (see `fumo inspect`). "
+            "Finish `fumo precompute`, or take the failed files out of its source and run it again."
         )
     return store
 

@@ -35,6 +35,8 @@ from fumo_priors.interface.datasets import (
     Source,
     list_photos,
     manifest_bytes,
+    origin_mark,
+    read_manifest,
 )
 
 from .blends import RECIPES
@@ -80,6 +82,7 @@ def synthesize(
     settings = {"format": 1, "recipe": recipe, "seed": seed, "size": size, "photos": fingerprint(list(distinct))}
     maker = _Maker(list(distinct.values()), folder, claim_folder(folder, SYNTHESIS_RECORD, settings))
 
+    maker.recall(folder / SYNTHESIS_MANIFEST)
     present = set.intersection(*({file.name for file in (folder / name).glob("*.png")} for name in _FOLDERS))
     missing = [index for index in range(count) if f"{index:06}.png" not in present]
     with ThreadPoolExecutor(threads) as pool:
@@ -97,6 +100,7 @@ class _Maker:
         self.photos = [photos[index] for index in np.random.default_rng(self.seed).permutation(len(photos))]
         # Kept in the record, so that a rerun knows each pair's scene without decoding anything.
         self.undecodable: dict[str, str] = record.setdefault("undecodable", {})
+        self._marks: dict[str, str] = {}  # By hash, what a pair's `cut_from` says of each photo.
         self._lock = threading.Lock()
         photo_bytes = 3 * 1.6 * (self.size / _SMALLEST_CROP) ** 2
         self._load = functools.lru_cache(max(2, int(_CACHE_BYTES / photo_bytes)))(self._decode)
@@ -106,8 +110,19 @@ class _Maker:
 
     def entry(self, index: int) -> Entry:
         mixed, target, reflection = map(str, self.files(index))
+        if self.photos[next(self._usable_from(index))].hash not in self._marks:
+            self._first_decodable(index)
         scene = self.photos[next(self._usable_from(index))]
-        return Entry(f"{_FOLDERS[0]}/{index:06}.png", mixed, target, reflection, group=scene.id, cut_from=scene.hash)
+        name, mark = f"{_FOLDERS[0]}/{index:06}.png", self._marks[scene.hash]
+        return Entry(name, mixed, target, reflection, group=scene.id, cut_from=mark)
+
+    def recall(self, manifest: Path) -> None:
+        """Take from an earlier run's manifest what would need decoding again. Refuse if it has been edited."""
+        for index, entry in enumerate(read_manifest(manifest).entries if manifest.exists() else []):
+            if [entry.mixed, entry.target, entry.reflection] != list(map(str, self.files(index))):
+                raise FumoError(f"{manifest} has been edited, and would be written anew. Give it another name first.")
+            if entry.cut_from:
+                self._marks[entry.cut_from.partition(":")[0]] = entry.cut_from
 
     def make(self, index: int) -> None:
         rng = np.random.default_rng([self.seed, index])
@@ -137,7 +152,9 @@ class _Maker:
     def _decode(self, place: int) -> np.ndarray:
         photo = self.photos[place]
         needed = min(*photo.shape, round(self.size / _SMALLEST_CROP))
-        return read_image(photo.path, photo.hash, fit_short_side(photo.shape, needed))
+        image = read_image(photo.path, photo.hash, fit_short_side(photo.shape, needed))
+        self._marks[photo.hash] = origin_mark(photo.hash, image)
+        return image
 
     def _crop(self, photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         short = min(photo.shape[:2])

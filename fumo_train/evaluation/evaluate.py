@@ -15,6 +15,7 @@ from fumo_priors import FumoError
 from fumo_priors.interface import (
     BadInput,
     counted,
+    expanded,
     first_few,
     fit_short_side,
     progress_bar,
@@ -55,7 +56,7 @@ def evaluate(
         raise FumoError(f"--metrics takes any of {', '.join(LEARNED_METRICS)}, not {min(unknown)!r}.")
     if size is not None and not 8 <= size <= _LARGEST_SIZE:
         raise FumoError(f"--size must be from 8 to {_LARGEST_SIZE:,}, not {size:,}.")
-    folder = Path(outputs).expanduser().resolve()
+    folder = expanded(outputs).resolve()
     if not folder.is_dir():
         raise FumoError(f"{outputs} is not a folder of outputs.")
     listing = read_source(truth, "scoring")

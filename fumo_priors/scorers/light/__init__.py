@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...errors import FumoError
+from ...runtime.files import expanded
 from ...runtime.weights import KEPT_HEAD, LATEST, read_description, weights_file, weights_hash
 from ...settings import LIGHT, ScorerIdentity, ScorerSettings, Settings
 from ..kind import Scorer, ScorerKind
@@ -17,7 +18,7 @@ def _head_file(model: str) -> Path:
 
 
 def _pin(settings: ScorerSettings, *_: object) -> ScorerIdentity | None:
-    run, shipped = Path(settings.model).expanduser(), settings.model == LIGHT
+    run, shipped = expanded(settings.model), settings.model == LIGHT
     if not (shipped or run.is_file() or (run / LATEST).exists()):
         return None
     head = _head_file(settings.model)

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...errors import FumoError
+from ...runtime.files import expanded
 from ...runtime.progress import log
 from ...settings import NEW_STORE, ScorerIdentity, ScorerSettings, Settings, changed, refuse_idle
 from ..hub import pin_model
@@ -33,7 +34,7 @@ def idle_on_backend(settings: Settings, backend: str) -> dict[str, str]:
 def _pin(settings: ScorerSettings, recorded: ScorerIdentity | None, served: bool) -> ScorerIdentity:
     if not recorded:
         settings = replace(settings, **{name: new for name, new in NEW_STORE.items() if not getattr(settings, name)})
-    elif not Path(settings.model).expanduser().is_dir():  # Then the hub need not be asked.
+    elif not expanded(settings.model).is_dir():  # Then the hub need not be asked.
         if settings.model != recorded.settings.model:
             return ScorerIdentity(replace(settings, revision=recorded.settings.revision), "", from_folder=False)
         if settings.revision == recorded.settings.revision:

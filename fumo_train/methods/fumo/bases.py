@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from transformers import CLIPTextModel, CLIPTokenizer
 
 from fumo_priors import FumoError
+from fumo_priors.interface import expanded
 
 from .autoencoders import FixedAutoencoder
 from .coarse import FIXED_AUTOENCODER, CoarseSettings
@@ -23,7 +24,7 @@ def new_coarse_model(settings: CoarseSettings) -> CoarseModel:
     if settings.base == FIXED_AUTOENCODER:
         return assemble(*_small_parts(settings), settings)
     try:
-        folder = Path(settings.base).expanduser()
+        folder = expanded(settings.base)
         # Any other name stays as it is: on Windows, a `Path` would turn a hub id's slash round.
         base, commit = (str(folder), None) if folder.is_dir() else (settings.base, _commit(settings))
         parts = _stable_diffusion_parts(base, commit, settings.prompt)

@@ -1,6 +1,5 @@
 """`train coarse`: the one-step latent loss, under a gate that opens as training goes on."""
 
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -9,7 +8,7 @@ from accelerate import init_empty_weights
 from msgspec import Meta
 from torch import Tensor, nn
 
-from fumo_priors.interface import BETA_MAX, Table
+from fumo_priors.interface import BETA_MAX, Table, expanded
 
 from ...data.loader import Batch
 from ...settings import LEVELS, PAPER_JITTER, SHORT_RUN, Share, Weight
@@ -58,7 +57,7 @@ class Coarse(Method):
             idle = dict.fromkeys(("coarse.prompt", "coarse.revision"), "there is no base model")
         else:
             idle = {"coarse.widths": "the base model decides that"}
-        if Path(self.settings.base).expanduser().is_dir():
+        if expanded(self.settings.base).is_dir():
             idle["coarse.revision"] = "only a model on the hub has revisions"
         gating = ("coarse.beta_max", "coarse.beta_warmup") if self.settings.gate == "none" else ()
         return idle | dict.fromkeys(gating, "there is no gate")

@@ -1,13 +1,11 @@
 """RAGNet's own losses. Each gives (B,)."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fumo_priors import FumoError
-from fumo_priors.interface import require_path
+from fumo_priors.interface import expanded, require_path
 
 from ...data.augment import LUMA
 from ..losses import download, l1, sample_mean
@@ -51,7 +49,7 @@ class Perceptual(nn.Module):
         super().__init__()
         need = "The perceptual loss needs VGG-19's weights (`vgg` under [ragnet] names a local file)"
         require_path(file or "", "`vgg` under [ragnet]")
-        path = Path(file).expanduser() if file else download(VGG19_Weights.IMAGENET1K_V1, need)
+        path = expanded(file) if file else download(VGG19_Weights.IMAGENET1K_V1, need)
         self.layers = vgg.make_layers(vgg.cfgs["E"])[: max(_VGG_WEIGHTS) + 1].requires_grad_(False)
         try:
             state = torch.load(path, map_location="cpu", weights_only=True)

@@ -4,7 +4,7 @@ import pytest
 from helpers import photo, read_lines, save, with_glare, write_lines, write_pairs, write_photos
 from PIL import Image
 
-from fumo_priors import FumoError, inspect_store, make_manifest
+from fumo_priors import FumoError, export_store, inspect_store, make_manifest
 from fumo_train import synthesize
 
 
@@ -50,7 +50,7 @@ def test_synthetic_pairs_overlap_by_their_photos_contents_and_not_by_names(tmp_p
     pairs = write_pairs(tmp_path / "pairs", 2)
     for number in range(2):
         save(tmp_path / f"others/blended/{number}.png", photo(number + 2))
-        save(tmp_path / f"renamed/x{number}.png", photo(number))
+        save(tmp_path / f"renamed/x{number}.png", smaller(photo(number)))
     first = store("first", pairs).store
     against = {
         precompute(pairs, tmp_path / "pairs.zarr").store: 4,
@@ -78,3 +78,24 @@ def test_synthesis_never_cuts_from_a_test_half(tmp_path):
     assert {row["group"].partition("/")[0] for row in rows} == {"train"}
     with pytest.raises(FumoError, match="1,000,000"):
         synthesize(write_photos(tmp_path / "photos", 2), tmp_path / "many", 10**12)
+
+
+def test_two_datasets_that_number_their_scenes_alike_do_not_overlap(tmp_path, precompute):
+    for seed, place in enumerate(("a/1/Focus/11", "a/1/Focus/13", "b/1/Focus/11")):
+        pair(tmp_path / place, with_glare(photo(seed), seed), photo(seed), group="1")
+    first, second, other = (
+        precompute(one, one.with_suffix(".zarr")).store for one in sorted(tmp_path.rglob("*.jsonl"))
+    )
+    assert inspect_store(first, against=second)["overlap"] and not inspect_store(first, against=other)["overlap"]
+
+
+def test_an_edited_manifest_is_never_written_anew(tmp_path, pairs_store):
+    photos = write_photos(tmp_path / "photos", 2)
+    for job in (
+        lambda: synthesize(photos, tmp_path / "pairs", 3, size=16),
+        lambda: export_store(pairs_store, tmp_path / "ex"),
+    ):
+        assert job().manifest.read_bytes() == job().manifest.read_bytes()
+        write_lines(manifest := job().manifest, read_lines(manifest)[1:])
+        with pytest.raises(FumoError, match="has been edited"):
+            job()

@@ -95,6 +95,8 @@ def test_reflection_beside_blend_is_neither_mixed_nor_a_layer(tmp_path):
         ("I/1.png", "T/1.png"),
         ("photos/1.png", "photos_clean/1.png"),
         ("1.png", "clean/1.png"),
+        ("with_reflection/1.png", "without_reflection/1.png"),
+        ("reflection/1.png", "reflection_free/1.png"),
     ],
 )
 def test_what_may_be_targets_is_never_taken_for_photos(tmp_path, files):
@@ -104,7 +106,14 @@ def test_what_may_be_targets_is_never_taken_for_photos(tmp_path, files):
 
 
 @pytest.mark.parametrize(
-    "files", [("1-I.png", "1-T.png"), ("1m.png", "1g.png"), ("7.jpg", "7_clean.jpg"), ("in_3.png", "label_3.png")]
+    "files",
+    [
+        ("1-I.png", "1-T.png"),
+        ("1m.png", "1g.png"),
+        ("7.jpg", "7_clean.jpg"),
+        ("in_3.png", "label_3.png"),
+        ("1.png", "1_T.png"),
+    ],
 )
 def test_names_that_differ_only_in_a_role_are_never_photos(tmp_path, files):
     with pytest.raises(FumoError, match=r"ambiguous.*`mixed` and `target`"):
@@ -121,6 +130,7 @@ def test_named_folders_settle_it(tmp_path):
 def test_ordinary_folders_are_photos(tmp_path):
     names = [f"2024/{letter}.jpg" for letter in "abcdefghijklm"] + ["2025/a.jpg", "clean/kitchen.jpg"]
     names += ["a/1.jpg", "b/1.jpg", "2025/1a.jpg", "2025/1b.jpg", "results/race.jpg", "2025/in the park.jpg"]
+    names += ["Night Out/1.jpg", "Spring clean/1.jpg", "2025/check-in.jpg", "2025/check-out.jpg"]
     touch(tmp_path, *names).joinpath("2024/loop").symlink_to(tmp_path)
     assert triples(tmp_path, tmp_path) == dict.fromkeys(names, (None, None))
 
@@ -260,6 +270,22 @@ def test_a_bundles_test_half_stays_out_of_training(tmp_path):
     assert folders(tmp_path, "training") == {"RR4K/train", "Nature/natural_I", "mine"}
     assert folders(tmp_path, "scoring") == {"RR4K/test", "OpenRR/val_100", "Nature/testB", "mine"}
     assert folders(tmp_path / "OpenRR", "training") == {"val_100"}
+
+
+def test_a_test_folder_of_unclear_standing_is_refused_for_training_only(tmp_path):
+    for name in ("a/mine", "a/testset", "b/train", "b/eval", "c/train station", "c/val gardena"):
+        numbered(tmp_path / name, [1])
+    for unclear in (tmp_path / "a", sorted(tmp_path.glob("b/*"))):
+        with pytest.raises(FumoError, match="--no-split-real"):
+            sources.read_sources(unclear, "training")
+    assert (
+        len(read_source(tmp_path / "a", "scoring").entries) == len(read_source(tmp_path / "c", "training").entries) == 2
+    )
+
+
+def test_removal_takes_the_loose_photos_beside_pairs(tmp_path):
+    touch(tmp_path, "trip/1.jpg", "tests/a_input.jpg", "tests/a_gt.jpg", "old/gt/1.jpg")
+    assert [entry.id for entry in read_source(tmp_path, "removal").entries] == ["tests/a_input.jpg", "trip/1.jpg"]
 
 
 def test_a_solid_object_is_one_scene(tmp_path):

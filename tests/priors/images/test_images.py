@@ -238,3 +238,26 @@ def test_a_result_keeps_a_colour_space_that_has_no_profile(tmp_path):
     (adobe := Image.Exif())[0x8769] = {0xA001: 0xFFFF, 0xA005: {1: "R03"}}
     info = Image.open(result_of(save(tmp_path / "a.jpg", CLEAN, exif=adobe))).info
     assert info["chromaticity"][4:6] == (0.21, 0.71) and info["gamma"] == pytest.approx(1 / 2.2, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mode", "compression"), [("YCbCr", None), ("LAB", None), ("RGB", "zstd"), ("RGB", "lzma"), ("RGB", "jpeg")]
+)
+def test_rarer_tiffs(tmp_path, mode, compression):
+    turned = Image.fromarray(np.rot90(CLEAN)).convert(mode)
+    file = save(tmp_path / "a.tif", turned, compression=compression, exif=exif(6))
+    assert np.abs(read_image(file) - CLEAN.astype(int)).mean() < 5 and open_picture(file).shape == CLEAN.shape[:2]
+
+
+def test_exif_in_imagemagicks_text_chunk_counts(tmp_path):
+    text = png.text_chunk("Raw profile type exif", f"\nexif\n{len(exif(6))}\n{exif(6).hex()}\n")
+    (tmp_path / "a.png").write_bytes(b"".join(png.with_chunks(images.encode(np.rot90(CLEAN)), [text])))
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), CLEAN)
+
+
+def test_a_jpeg_with_an_end_marker_but_not_all_its_pixels_fails(tmp_path):
+    data = (file := save(tmp_path / "a.jpg", CLEAN, quality=95)).read_bytes()
+    for damaged in (data[: len(data) // 2] + data[-2:], data[:4000] + data[4512:]):
+        file.write_bytes(damaged)
+        with pytest.raises(BadInput, match="truncated or damaged"):
+            read_image(file)

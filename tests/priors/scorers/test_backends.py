@@ -163,7 +163,7 @@ def test_the_float32_head_resolves_what_bfloat16_rounds_and_leaves_tied_embeddin
 
 def test_a_killed_front_end_is_noticed_although_it_has_forked_its_core(tmp_path, monkeypatch):
     (tmp_path / "forking_engine.py").write_text(
-        "import os, sys, time\nfrom fumo_priors.scorers import vllm_engine as engine\n"
+        "import os, sys, time\nfrom fumo_priors.scorers.vlm import vllm_engine as engine\n"
         "engine._serve = lambda *_: os.kill(os.getpid(), 9) if os.fork() else time.sleep(600)\n"
         "engine.main(engine.Connection(int(sys.argv[1])))"
     )

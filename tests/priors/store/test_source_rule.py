@@ -7,9 +7,10 @@ from collections import Counter
 import pytest
 from helpers import fumo, photo, save, snapshot, with_glare, write_lines, write_pairs
 
-from fumo_priors import FumoError, inspect_store, open_store
+from fumo_priors import Folders, FumoError, inspect_store, open_store
 from fumo_priors.images.pixels import content_hash
 from fumo_priors.store.contents import Contents
+from fumo_priors.store.records import Catalog, write_record
 
 
 class PlainModel:
@@ -124,3 +125,19 @@ def test_a_copied_pair_is_listed_once_and_reported(tmp_path, store, precompute):
     save(pairs / "transmission_layer/0.png", photo(1))
     assert precompute(pairs, store).samples == 2
     assert inspect_store(store)["duplicates"] == [["blended/1.png", "blended/0.png"]]
+
+
+def test_naming_the_mixed_folder_alone_does_not_unpair_a_source(tmp_path, store, precompute):
+    pairs = write_pairs(tmp_path / "pairs", 2)
+    precompute(Folders(pairs / "blended", pairs / "transmission_layer"), store)
+    with pytest.raises(FumoError, match=r"2 photos .* with targets"):
+        precompute(pairs / "blended", store)
+
+
+def test_copies_that_a_run_may_have_recorded_stay_until_replaced(tmp_path, store, precompute):
+    for role in (pairs := write_pairs(tmp_path / "pairs", 2)).iterdir():
+        shutil.copy(role / "1.png", role / "2.png")
+    precompute(pairs, store)
+    catalog = Contents(store).catalog
+    write_record(store / "catalog", Catalog(catalog.sources, catalog.samples + catalog.repeats))
+    assert [precompute(pairs, store, replace=replace).samples for replace in (False, True)] == [3, 2]
