@@ -66,8 +66,26 @@ Server = Annotated[
     list[str] | None,
     Option(metavar="URL", help="A `vllm serve` address; repeat for more. Its key goes in VLLM_API_KEY."),
 ]
+Plugin = Annotated[Path | None, Option(metavar="FILE.py", help="Run this file, which has a method of your own.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Config = Annotated[Path | None, Option(metavar="TOML", help="Further settings; see manifests/.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"fumo {version('fumo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @command
@@ -200,15 +218,24 @@ def precompute(
 
 @command
 def inspect(
-    store: StorePath,
-    ids: Annotated[list[str] | None, Argument(metavar="[ID...]", help="Samples to describe and draw.")] = None,
+    store: Annotated[str, Argument(metavar="STORE|RUN", help="A store, or a run of `fumo train`.")],
+    ids: Annotated[
+        list[str] | None, Argument(metavar="[ID...|RUN...]", help="Samples to describe and draw, or further runs.")
+    ] = None,
     as_json: Json = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a report that opens from disk.")] = None,
     png: Annotated[Path | None, Option(metavar="FILE", help="Draw a labelled sheet.")] = None,
     verify: Annotated[bool, Option("--verify", help="Read every array back against its checksum.")] = False,
     against: Annotated[str | None, Option(metavar="STORE", help="List pictures that are in both stores.")] = None,
 ) -> None:
-    """Summarise a store, judge its priors, and draw them."""
+    """Summarise a store and judge its priors, or compare runs."""
+    if store.endswith(".safetensors") or any(Path(store, name).exists() for name in ("run.json", "latest.safetensors")):
+        if html or png or verify or against:
+            raise FumoError("--html, --png, --verify and --against are for stores, and this is a run.")
+        from fumo_train.runs.inspection import format_runs
+
+        runs = fumo_train.inspect_runs([store, *(ids or ())])
+        return print(json.dumps(runs, indent=2)) if as_json else _say(format_runs(runs))
     summary = fumo_priors.inspect_store(store, ids or (), verify=verify, against=against, html=html, png=png)
     if as_json:
         print(json.dumps(summary, indent=2))
@@ -231,11 +258,12 @@ def export(
 
 @command
 def train(
-    kind: Annotated[str, Argument(metavar="METHOD", help="coarse, refine, ragnet or scorer.")],
+    kind: Annotated[str, Argument(metavar="METHOD", help="coarse, refine, ragnet, scorer or your own.")],
     priors: Annotated[list[str], Option(metavar="STORE...", help="The stores to train from.")],
     output: Annotated[Path, _output("RUN", "The run's folder, to create or continue.")],
     preset: Annotated[
-        Literal["paper", "small"] | None, Option(help="The full size, or one for a CPU.  [default: paper]")
+        str | None,
+        Option(metavar="paper|small", help="The full size, or one for a CPU.  [default: the method's first]"),
     ] = None,
     weights: Annotated[
         str | None, Option(metavar="W,...", help="How often each store is drawn from.  [default: by size]")
@@ -256,8 +284,10 @@ def train(
     allow_overlap: Annotated[
         bool, Option("--allow-overlap", help="Validate on samples that overlap the training stores.")
     ] = False,
+    init: Annotated[str | None, Option(metavar="RUN", help="Fine-tune: start from this run's weights.")] = None,
+    plugin: Plugin = None,
 ) -> None:
-    """Train a FUMO stage, RAGNet or a light scorer from stores."""
+    """Train a FUMO stage, RAGNet, a light scorer or your own method from stores."""
     try:
         shares = [float(weight) for weight in weights.split(",")] if weights else None
     except ValueError:
@@ -277,6 +307,8 @@ def train(
         teacher=teacher,
         allow_light=allow_light,
         allow_overlap=allow_overlap,
+        init=init,
+        plugin=plugin,
     )
     if _is_first_process():
         figures = "".join(f"\n  {name} {value:.4f}" for name, value in result.validation.items())
@@ -301,6 +333,7 @@ def remove(
         Literal["auto", "bfloat16", "float32"], Option(help="Auto is bfloat16 where the hardware has it.")
     ] = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that are in a result's way.")] = False,
+    plugin: Plugin = None,
     backend: Backend = None,
     server: Server = None,
     config: Config = None,
@@ -319,6 +352,7 @@ def remove(
         size=size,
         precision=precision,
         overwrite=overwrite,
+        plugin=plugin,
         backend=backend,
         server=server,
         config=config,

@@ -1,6 +1,11 @@
+from .data.dataset import PriorDataset as PriorDataset
 from .data.synthesis import synthesize as synthesize
 from .demo import run_demo as run_demo
 from .evaluation.evaluate import evaluate as evaluate
 from .inference.folder import remove as remove
 from .inference.remover import Remover as Remover
+from .methods.base import Method as Method
+from .methods.registry import register as register
+from .runs.inspection import inspect_runs as inspect_runs
+from .settings import Settings as Settings
 from .training.train import train as train

@@ -27,6 +27,10 @@ OPERATIONAL = {
 }
 
 
+class Settings(Table, frozen=True):
+    """The base of a method's own settings. Each has a type and a default."""
+
+
 class LoopSettings(Table, frozen=True):
     steps: Count = 100_000
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0

@@ -1,10 +1,29 @@
+import os
+
 import pytest
+import torch
 from distributed import LocalCluster
 from fake_server import FakeServer
 from helpers import photo, save, tiny_settings, with_glare, write_pairs
 
 import fumo_priors
 import fumo_train
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow tests")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # Two test processes share the cores.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session", autouse=True)

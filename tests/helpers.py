@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import re
+import shlex
 import subprocess
 import sys
 import time
@@ -11,6 +14,7 @@ import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
+from vllm_on_cpu import free_port
 
 from fumo_priors import open_store
 from fumo_priors.settings import combine
@@ -107,6 +111,36 @@ def fumo(*arguments, status=0, **options):
     result = subprocess.run([FUMO, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
     assert result.returncode == status and "Traceback" not in result.stderr, result.stdout + result.stderr
     return result
+
+
+def run_doc_commands(page, folder, adapt=lambda words: words, **options):
+    """Run each `fumo` line of a page's shell blocks in `folder`, and give what each printed."""
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
+    commands = [shlex.split(line, comments=True)[1:] for line in blocks.splitlines() if line.startswith("fumo ")]
+    return [fumo(*adapt(words), cwd=folder, **options).stdout for words in commands]
+
+
+def launch_two(*arguments):
+    """Run the command on two processes, and give what they print."""
+    command = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={free_port()}", "--no-python", FUMO, *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def before_step(monkeypatch, number, action):
+    from fumo_train.training.stepper import Stepper
+
+    step = Stepper.step
+
+    def patched(self, current, passes):
+        if current == number:
+            action(self)
+        return step(self, current, passes)
+
+    monkeypatch.setattr(Stepper, "step", patched)
 
 
 def write_toml(path, tables):

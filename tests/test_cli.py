@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import cv2
 import pytest
@@ -112,3 +113,7 @@ def test_ctrl_c_in_the_map_stage_is_quiet_and_the_job_continues(tmp_path, store,
     errors = process.communicate(timeout=60)[1]
     assert process.returncode == 130 and "Traceback" not in errors and "distributed" not in errors, errors
     assert "40 of 40" in fumo(*command).stdout
+
+
+def test_the_version():
+    assert fumo("--version").stdout == f"fumo {version('fumo')}\n"

@@ -1,6 +1,7 @@
 """Writing and reading a part's Zarr arrays. Every read is checked, as Zarr reads a lost chunk as zeros."""
 
 import functools
+import os
 import time
 import uuid
 from pathlib import Path
@@ -106,6 +107,10 @@ def _open(part: str, name: str) -> "zarr.Array":
     import zarr
 
     return zarr.open_array(f"{part}/{name}", mode="r", zarr_format=3)
+
+
+if hasattr(os, "register_at_fork"):  # An open array on object storage holds a client that a fork breaks.
+    os.register_at_fork(after_in_child=_open.cache_clear)
 
 
 def _read(part: str, name: str, selection: tuple[int | slice, ...], expected: int) -> np.ndarray:

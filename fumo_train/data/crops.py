@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -54,18 +55,25 @@ class Crops:
         shapes = {store.path: store.shapes for store in stores}
         self.crop = choose_crop(shapes, settings)
         largest = _MOST_CHANNELS * max(math.prod(shape) for sizes in shapes.values() for shape in sizes)
-        self._read = functools.lru_cache(int(settings.cache_gb * 1e9 / largest))(
-            lambda store, sample_id: read_images(stores[store][sample_id], reads)
-        )
+        self._capacity = int(settings.cache_gb * 1e9 / largest)
 
     def __call__(self, index: int) -> Example:
         rng = np.random.default_rng([self.seed, index])
-        images = self._draw(rng)
-        change = Augmentation.draw(images["mixed"].shape[:2], self.crop, self.settings, rng)
-        # The seed is for the noise that a method draws.
-        return change.apply(images, "reflection" in self.reads) | {"seed": np.array(rng.integers(2**62))}
-
-    def _draw(self, rng: np.random.Generator) -> Example:
         store = int(rng.choice(len(self.stores), p=self.shares))
         ids = self.stores[store].ids
-        return self._read(store, ids[rng.integers(len(ids))])
+        example = self.crop_of(store, ids[rng.integers(len(ids))], rng)
+        return example | {"seed": np.array(rng.integers(2**62))}  # For the noise that a method draws.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process starts a cache of its own."""
+        return {name: value for name, value in self.__dict__.items() if name != "_read"}
+
+    def crop_of(self, store: int, sample_id: str, rng: np.random.Generator) -> Example:
+        images = self._read(store, sample_id)
+        change = Augmentation.draw(images["mixed"].shape[:2], self.crop, self.settings, rng)
+        return change.apply(images, "reflection" in self.reads)
+
+    @functools.cached_property
+    def _read(self) -> Callable[[int, str], Example]:
+        stores, reads = self.stores, self.reads
+        return functools.lru_cache(self._capacity)(lambda store, name: read_images(stores[store][name], reads))

@@ -10,6 +10,12 @@ from fumo_priors import FumoError, Store, open_store
 from fumo_priors.interface import counted
 
 
+def as_paths(stores: str | Path | Sequence[str | Path]) -> Sequence[str | Path]:
+    if not (paths := [stores] if isinstance(stores, str) or not isinstance(stores, Sequence) else stores):
+        raise FumoError("Name at least one store.")
+    return paths
+
+
 def open_complete(path: str | Path) -> Store:
     store = open_store(path)
     if store.incomplete or not store.ids:
@@ -42,8 +48,8 @@ def require_same_priors(stores: Sequence[Store]) -> None:
 
 
 def describe_store(store: Store) -> dict[str, Any]:
-    samples = store.samples_fingerprint
-    return {"scorer": store.scorer_fingerprint, "maps": store.maps_fingerprint, "samples": samples, "count": len(store)}
+    fingerprints = {"scorer": store.scorer_fingerprint, "maps": store.maps_fingerprint}
+    return {"name": store.path.name, **fingerprints, "samples": store.samples_fingerprint, "count": len(store)}
 
 
 def store_shares(sizes: Sequence[int], weights: Sequence[float]) -> np.ndarray:

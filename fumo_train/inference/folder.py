@@ -82,6 +82,7 @@ def remove(
     config: str | Path | Tables | None = None,
     precision: str = "auto",
     overwrite: bool = False,
+    plugin: str | Path | None = None,
 ) -> RemovalResult:
     """Write `output/<relative name>.png` for each photo, with the run `model`, or continue doing so.
 
@@ -91,9 +92,13 @@ def remove(
     check_strength(strength)
     folder = local_output(output)
     if not isinstance(remover := model, Remover):
-        remover = Remover(remover, size=size, backend=backend, server=server, config=config, precision=precision)
-    elif size or backend or server or config or precision != "auto":
-        raise FumoError("A `Remover` brings its own size, backend, server, config and precision. Give them to it.")
+        remover = Remover(
+            remover, size=size, backend=backend, server=server, config=config, precision=precision, plugin=plugin
+        )
+    elif size or backend or server or config or plugin or precision != "auto":
+        raise FumoError(
+            "A `Remover` brings its own size, backend, server, config, precision and plugin. Give them to it."
+        )
     if coarse and not remover.method_type.first_stage:
         raise FumoError(f"--coarse saves a first stage, which a {remover.description.kind} run does not have.")
     if priors and not remover.needs_priors:

@@ -35,7 +35,8 @@ class Remover:
     """Removes reflections with a run: its folder, or one of its weights files.
 
     `size` is the short side that the models work at, by default the one that they were trained at. `backend`,
-    `server` and `config` say how to run the run's scorer, as they do for `precompute`.
+    `server` and `config` say how to run the run's scorer, as they do for `precompute`. `plugin` is the file with the
+    run's method, if that is neither fumo's nor installed.
     """
 
     def __init__(
@@ -47,12 +48,13 @@ class Remover:
         server: str | Sequence[str] | None = None,
         config: str | Path | Tables | None = None,
         precision: str = "auto",
+        plugin: str | Path | None = None,
     ) -> None:
         if precision not in ("auto", "bfloat16", "float32"):
             raise FumoError(f"--precision takes auto, bfloat16 or float32, not {precision!r}.")
         self.file, self.precision = weights_file(run), precision
         self.description = description = describe(self.file)
-        self.method_type = find_method(description.kind)
+        self.method_type = find_method(description.kind, plugin)
         if not self.method_type.removes:
             raise FumoError(f"{run} is a {description.kind} run, which removes nothing.")
         self.needs_priors = self.method_type.reads_priors()
@@ -78,7 +80,7 @@ class Remover:
     @cached_property
     def method(self) -> Method:
         log.info(f"Removing {where(best_device(), self.precision)}.")
-        method = load_method(self.file)
+        method = load_method(self.file, self.method_type)
         method.place_on(best_device())
         return method.eval()
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fumo_priors import FumoError
 from fumo_priors.interface import MapSettings, fit_short_side, resize
 from fumo_priors.interface.models import Prior, prior_maps, uses_bfloat16
 
@@ -86,7 +87,8 @@ def restore(method: Method, images: Example, precision: str) -> Example:
 
 
 def to_uint8(image: np.ndarray) -> np.ndarray:
-    """(H, W, 3) from (H, W, 3 or 1) float in [0, 1]."""
+    """(H, W, 3) from (H, W, C) float in [0, 1]. Unless C is 3, it shows the first channel in grey."""
+    image = image if image.shape[2] == 3 else image[..., :1]
     return np.rint(np.broadcast_to(image, (*image.shape[:2], 3)) * 255).astype(np.uint8)
 
 
@@ -107,4 +109,12 @@ def _run_padded(model: nn.Module, inputs: Images) -> Images:
     # At least two cells at the coarsest level, since a norm needs more than one.
     below, right = (max(2 * multiple - side, -side % multiple) for side in (height, width))
     padded = {name: F.pad(image, (0, right, 0, below), mode="replicate") for name, image in inputs.items()}
-    return {name: output[..., :height, :width] for name, output in named_outputs(model(padded)).items()}
+    # A network may give its losses other things too, such as features.
+    images = {name: one for name, one in named_outputs(model(padded)).items() if _is_like(one, padded["mixed"])}
+    if "result" not in images or images["result"].shape[1] != 3:
+        raise FumoError("A network must give a `result` with the shape of `mixed`. Does it lack a `multiple`?")
+    return {name: image[..., :height, :width] for name, image in images.items()}
+
+
+def _is_like(output: object, image: Tensor) -> bool:
+    return isinstance(output, Tensor) and output.shape[2:] == image.shape[2:]

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from fumo_priors import Store
-from fumo_priors.interface import Table, Tables
+from fumo_priors import FumoError, Store
+from fumo_priors.interface import Table, Tables, first_few
 
 from ..data.augment import Example
 from ..data.crops import PRIORS, Crops
@@ -36,6 +37,7 @@ class Method(nn.Module):
     tiled: ClassVar[bool] = False  # Whether a photo of more than two crops' area may be cut into tiles.
     channels_last: ClassVar[bool] = False  # Whether it runs in that memory layout.
     first_stage: ClassVar[str | None] = None  # The method of the run that it takes as --coarse.
+    uses_all_parameters: ClassVar[bool] = False  # In every step. Then several processes need not check.
     removes: ClassVar[bool] = True  # Otherwise it brings its own `example` and `validate`.
     best_by: ClassVar[str] = "psnr"  # The validation figure whose highest value marks the best weights.
 
@@ -54,6 +56,9 @@ class Method(nn.Module):
     def reads_priors(cls) -> bool:
         return bool(PRIORS & set(cls.reads))
 
+    def agrees_with(self, other: "Method", *names: str) -> bool:
+        return all(getattr(self.settings, name) == getattr(other.settings, name) for name in names)
+
     def place_on(self, device: torch.device) -> None:
         self.to(device)
         if self.channels_last:
@@ -68,8 +73,21 @@ class Method(nn.Module):
         raise NotImplementedError
 
     def rebuild(self, config: Any) -> nn.Module:
-        """A network that saved weights will fill. `config` is what the saved one had under that name, if anything."""
+        """A network that saved weights will fill. `config` is what `network_config` gave when they were saved."""
         return self.build()
+
+    def network_config(self) -> Any:
+        """What `rebuild` needs besides the settings, as JSON values or a struct."""
+        config = getattr(self.network, "config", None)
+        return config if isinstance(config, Struct) else None
+
+    def fine_tune(self, earlier: "Method") -> nn.Module:
+        """The network to go on from, given the method of --init with its trained network."""
+        return with_weights_of(earlier.network, self.build())
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """As torch's AdamW takes them. The schedule scales each group's `lr`, by default the run's."""
+        return [{"params": self.network.parameters()}]
 
     def losses(self, outputs: Images, batch: Batch) -> dict[str, Tensor]:
         """Weighted losses by name, each a scalar or (B,). Their sum is minimised."""
@@ -79,7 +97,7 @@ class Method(nn.Module):
         """For a method that trains otherwise than by running its network on the inputs. Steps count from 1."""
         return self.losses(run_network(self.network, batch), batch)
 
-    def idle_settings(self, has_validation: bool) -> dict[str, str]:
+    def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:
         """Why each of its settings that cannot act, given the others, cannot, by `table.name`."""
         return {}
 
@@ -94,7 +112,7 @@ class Method(nn.Module):
         self.data = replace(self.data, crop=crops.crop)
 
     def take_first_stage(self, network: nn.Module) -> None:
-        """Called before `build`, with the network of --coarse."""
+        """Called before `build` or `fine_tune`, with the network of --coarse."""
         raise NotImplementedError
 
     def prepare(self, cache: Path) -> None:
@@ -109,3 +127,21 @@ class Method(nn.Module):
 
     def validate(self) -> Validation:
         raise NotImplementedError
+
+
+def misfits(network: nn.Module, state: dict[str, Tensor]) -> list[str]:
+    ours, theirs = ({name: tuple(one.shape) for name, one in some.items()} for some in (network.state_dict(), state))
+    return [
+        f"{name} is {theirs.get(name, 'missing')} in the weights and {ours.get(name, 'unknown')} in the network"
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
+    ]
+
+
+def with_weights_of(earlier: nn.Module, network: nn.Module) -> nn.Module:
+    if lines := misfits(network, earlier.state_dict()):
+        raise FumoError(
+            f"The weights of --init do not fit the network that these settings give:\n{first_few(lines, 5)}"
+        )
+    network.load_state_dict(earlier.state_dict())
+    return network

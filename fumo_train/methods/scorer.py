@@ -55,10 +55,11 @@ class LabelledPhoto:
 
 @register
 class ScorerMethod(Method):
-    name, Settings, removes, best_by, channels_last = "scorer", HeadSettings, False, "teacher_correlation", True
+    name, Settings, removes, best_by = "scorer", HeadSettings, False, "teacher_correlation"
+    channels_last = uses_all_parameters = True
     presets: ClassVar = {"paper": _PRESET, "small": _PRESET}
 
-    def idle_settings(self, has_validation: bool) -> dict[str, str]:
+    def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:
         cropping = (f"data.{name}" for name in DataSettings.__struct_fields__ if name != "weights")
         idle = dict.fromkeys(cropping, "a scorer is fitted on whole photos")
         idle |= {"scorer.holdout": "--validate names what is held out"} if has_validation else {}

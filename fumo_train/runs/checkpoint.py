@@ -11,14 +11,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from fumo_priors import FumoError
-from fumo_priors.interface import BEST, LATEST, RUN_FORMAT, combine, flush_to_disk, hide_paths, replacing
+from fumo_priors.interface import BEST, LATEST, RUN_FORMAT, combine, first_few, flush_to_disk, hide_paths, replacing
 
-from ..methods.base import Method
+from ..methods.base import Method, misfits
 from ..methods.registry import find_method
 from ..settings import settings_type
 from .description import Description, describe
 
-RECORD = "run.json"
 FROZEN = "frozen.safetensors"
 
 State = dict[str, Tensor]
@@ -51,10 +50,10 @@ def _metadata(description: Description) -> dict[str, str]:
     return {"fumo": json.dumps(hide_paths(msgspec.to_builtins(description)))}
 
 
-def load_method(file: Path) -> Method:
+def load_method(file: Path, method_type: type[Method] | None = None) -> Method:
     """A run's method with its trained network. It needs no store, no base and no optimiser."""
     description = describe(file)
-    method_type = find_method(description.kind)
+    method_type = method_type or find_method(description.kind)
     method = method_type(combine(settings_type(method_type.name, method_type.Settings), description.settings))
     method.network = load_network(method, file)
     return method
@@ -67,9 +66,18 @@ def load_network(method: Method, file: Path) -> nn.Module:
     try:
         state = (load_file(frozen) if frozen.exists() else {}) | load_file(file)
         network.load_state_dict({name: value.clone() for name, value in state.items()}, assign=is_empty)
-    except (RuntimeError, SafetensorError):
-        raise FumoError(f"{file} cannot be loaded: it, or {FROZEN} beside it, is missing or damaged.") from None
+    except SafetensorError:
+        raise FumoError(f"{file} cannot be loaded: it, or {FROZEN} beside it, is damaged.") from None
+    except RuntimeError:
+        raise FumoError(
+            f"{file} does not fit the network of {method.name}. Either that has changed, or {FROZEN} beside it is "
+            f"missing:\n{first_few(misfits(network, state), 5)}"
+        ) from None
     return network
+
+
+def parameters_of(optimiser: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimiser.param_groups for parameter in group["params"]]
 
 
 def optimiser_file(run: Path, step: int) -> Path:
@@ -92,9 +100,10 @@ def load_optimisers(optimisers: list[torch.optim.Optimizer], discriminator: nn.M
     if discriminator:
         discriminator.load_state_dict({name: state.pop(f"helpers/{name}") for name in discriminator.state_dict()})
     moments: list[dict[int, dict[str, Tensor]]] = [{} for _ in optimisers]
+    parameters = list(map(parameters_of, optimisers))
     for key, value in state.items():
         number, index, name = key.split("/")
-        parameter = optimisers[int(number)].param_groups[0]["params"][int(index)]
+        parameter = parameters[int(number)][int(index)]
         # The fused kernel walks memory, so a moment must be laid out like its parameter.
         laid_out = torch.empty_like(parameter).copy_(value) if value.ndim else value.clone()
         moments[int(number)].setdefault(int(index), {})[name] = laid_out
@@ -110,8 +119,18 @@ def _save(files: dict[Path, tuple[State, dict[str, str]]]) -> None:
             partial.touch()
             mode = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone.
             try:
-                save_file({name: value.detach().cpu().contiguous() for name, value in state.items()}, partial, metadata)
+                save_file(_apart(state), partial, metadata)
             except SafetensorError as error:
                 raise FumoError(f"Cannot write {file}: {error}") from None
             partial.chmod(mode)
             flush_to_disk(partial)
+
+
+def _apart(state: State) -> State:
+    """On the CPU, and with tied weights copied, as safetensors refuses tensors that share memory."""
+    apart, seen = {}, set()
+    for name, value in state.items():
+        value = value.detach().cpu().contiguous()
+        apart[name] = value.clone() if value.untyped_storage().data_ptr() in seen else value
+        seen.add(value.untyped_storage().data_ptr())
+    return apart

@@ -6,9 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fumo_priors.interface import RUN_FORMAT, MapSettings, ScorerIdentity, Tables, read_description
+from fumo_priors.interface import RUN_FORMAT, MapSettings, ScorerIdentity, Tables, counted, read_description
 
 from ..settings import DataSettings, LoopSettings
+
+RECORD = "run.json"
 
 
 class Description(Struct, kw_only=True):
@@ -18,11 +20,12 @@ class Description(Struct, kw_only=True):
     kind: str  # The method's name.
     preset: str
     settings: Tables  # [train], [data] and the method's own table, in full.
-    stores: list[dict[str, Any]]  # Their fingerprints.
+    stores: list[dict[str, Any]]  # Their names, sizes and fingerprints.
     validation_store: dict[str, Any] | None
     scorer: ScorerIdentity
     maps: MapSettings
     coarse_hash: str | None = None  # Of the weights file that a second stage was trained on.
+    init: dict[str, Any] | None = None  # The `name`, `step` and `weights` hash of what it was fine-tuned from.
     examples_per_step: int = 0  # Over all processes and accumulated passes.
     model: Any = None  # The network's config, with the coarse stage's β.
     step: int = 0
@@ -46,3 +49,7 @@ class Description(Struct, kw_only=True):
 
 def describe(file: Path) -> Description:
     return msgspec.convert(read_description(file), Description)
+
+
+def store_label(store: dict[str, Any]) -> str:
+    return f"{store.get('name') or store['samples'][:8]} ({counted(store['count'], 'sample')})"

@@ -1,14 +1,15 @@
 """The reasons to refuse a run, all found before any network loads."""
 
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from fumo_priors import FumoError, Store
 from fumo_priors.interface import BEST, LATEST, counted, exists, first_few, is_stand_in, is_vacant
 from fumo_priors.interface.datasets import find_overlap, shown_in
 from fumo_priors.interface.models import kind_of
 
-from ..runs.checkpoint import RECORD
-from ..runs.description import Description
+from ..runs.description import RECORD, Description, store_label
 from ..settings import OPERATIONAL
 
 
@@ -49,8 +50,11 @@ def require_same_run(run: Path, earlier: Description, now: Description) -> None:
         for name, value in values.items()
         if now.settings[table][name] != value and f"{table}.{name}" not in OPERATIONAL and not is_stand_in(value)
     ]
-    if earlier.stores != now.stores or earlier.validation_store != now.validation_store:
-        changes.append("its stores, or their samples, are not the same")
+    for number, (old, new) in enumerate(zip_longest(earlier.stores, now.stores), 1):
+        changes += _store_changes(f"store {number}", old, new)
+    changes += _store_changes("the validation store", earlier.validation_store, now.validation_store)
+    if now.init and now.init["weights"] != (earlier.init or {}).get("weights"):
+        changes.append("it did not start from the weights of --init")
     if earlier.examples_per_step != now.examples_per_step:
         changes.append(
             f"batch × accumulation × processes was {earlier.examples_per_step} and is now {now.examples_per_step}"
@@ -61,3 +65,13 @@ def require_same_run(run: Path, earlier: Description, now: Description) -> None:
         changes.append(f"it is already at step {earlier.step}")
     if changes:
         raise FumoError(f"{run} cannot be continued: {'; '.join(changes)}. Name another folder for a new run.")
+
+
+def _store_changes(role: str, old: dict[str, Any] | None, new: dict[str, Any] | None) -> list[str]:
+    """A store may be moved and renamed, so only fingerprints count."""
+    was, is_now = (store_label(one) if one else "none" for one in (old, new))
+    if not (old and new):
+        return [f"{role} was {was} and is now {is_now}"] if old or new else []
+    differences = {"scorer": "another scorer", "maps": "other map settings", "samples": "other samples"}
+    why = next((text for key, text in differences.items() if old[key] != new[key]), None)
+    return [f"{role} was {was} and is now {is_now}, with {why}"] if why else []

@@ -22,6 +22,7 @@ def configure(
     method_type: type[Method],
     preset: str,
     earlier: Description | None,
+    init: Description | None,
     config: str | Path | Tables | None,
     options: Tables,
     has_validation: bool,
@@ -38,11 +39,11 @@ def configure(
     kind, defaults = settings_type(name, method_type.Settings), method_type.presets[preset]
     if earlier:  # An older record lacks the settings that came later.
         earlier.settings = as_tables(combine(kind, earlier.settings))
-    start = earlier.settings if earlier else defaults
+    start = earlier.settings if earlier else defaults | ({name: init.settings[name]} if init else {})
     settings = combine(kind, start, tables, options)
     method = method_type(replace(settings, train=_with_accumulation(settings.train, tables.get("train", {}), earlier)))
     idle = {} if settings.data.flip else {"data.transpose": "`flip` is false"}
-    refuse_idle(changed(settings, combine(kind, start)), idle | method.idle_settings(has_validation))
+    refuse_idle(changed(settings, combine(kind, start)), idle | method.idle_settings(has_validation, bool(init)))
     announce(changed(settings, combine(kind, defaults)), f"the {preset} preset's")
     return method
 

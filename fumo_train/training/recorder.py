@@ -20,7 +20,7 @@ class Recorder:
     def __init__(self, stepper: Stepper, description: Description, run: Path) -> None:
         self.stepper, self.method, self.description, self.run = stepper, stepper.method, description, run
         remove_partial_files(run)  # Checkpoints that a crash cut short.
-        description.model = getattr(self.method.network, "config", None)
+        description.model = self.method.network_config()
         if not description.step:
             save_frozen(self.method.network, description, run)
         self.board = SummaryWriter(str(run / "logs"), purge_step=description.step + 1)
@@ -30,7 +30,7 @@ class Recorder:
     def record(self, losses: dict[str, float] | None, stopping: bool) -> None:
         description, settings = self.description, self.method.loop
         step, is_last = description.step, description.step == settings.steps
-        description.validation = {}
+        description.model, description.validation = self.method.network_config(), {}
         self.recent += [losses] if losses else []
         self.bar.update()
         if self.recent and (step % _LOG_EVERY == 0 or is_last):
@@ -38,6 +38,7 @@ class Recorder:
             self.recent = []
             self.bar.set_postfix(means, refresh=False)
             self._log("loss", means)
+            self._log("schedule", self.stepper.schedule)
         is_best = (step % settings.validate_every == 0 or is_last) and self._validate()
         if step % settings.checkpoint_every == 0 or description.validation or is_last or stopping:
             moments = optimiser_state(self.stepper.optimisers, self.method.discriminator)

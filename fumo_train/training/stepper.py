@@ -3,14 +3,18 @@
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from fumo_priors import FumoError
+
 from ..data.loader import Batch
 from ..inference.restore import autocast
 from ..methods.base import Method
+from ..runs.checkpoint import parameters_of
 from ..settings import LoopSettings
 
 _ROOMY_GPU_BYTES = 30 * 2**30
@@ -37,15 +41,15 @@ class Stepper:
                 checkpointing = torch.cuda.get_device_properties(device).total_memory < _ROOMY_GPU_BYTES
         if checkpointing and hasattr(method.network, "enable_gradient_checkpointing"):
             method.network.enable_gradient_checkpointing()
+        groups = [_trained_groups(method)]
+        groups += [[{"params": method.discriminator.parameters()}]] if method.discriminator else []
         self.optimisers: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(
-                [parameter for parameter in module.parameters() if parameter.requires_grad],
-                weight_decay=settings.weight_decay,
-                fused=True,
-            )
-            for module in (method.network, method.discriminator)
-            if module is not None
+            torch.optim.AdamW(some, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+            for some in groups
         ]
+        self._rates = [[group["lr"] / settings.learning_rate for group in one.param_groups] for one in self.optimisers]
+        self.schedule: dict[str, float] = {}  # Where the learning rate and the method's own schedules stand.
+        accelerator.ddp_handler.find_unused_parameters = not method.uses_all_parameters
         self.shared = accelerator.prepare_model(method)
 
     def step(self, step: int, passes: Iterator[Batch]) -> dict[str, float] | None:
@@ -57,6 +61,9 @@ class Stepper:
         settings, accelerator = self.method.loop, self.accelerator
         totals: dict[str, Tensor] = {}
         for number in range(1, settings.accumulation + 1):
+            # So that dropout and the like come out the same after resuming.
+            block = (step * settings.accumulation + number) * accelerator.num_processes + accelerator.process_index
+            torch.manual_seed((settings.seed << 31) + block)
             with accelerator.no_sync(self.shared) if number < settings.accumulation else nullcontext():
                 with autocast(accelerator.device, settings.precision):
                     losses = self.shared(self.method.laid_out(next(passes)), step)
@@ -64,20 +71,32 @@ class Stepper:
                 torch.stack(list(means.values())).sum().backward()
             totals = {name: totals.get(name, 0) + mean.detach() for name, mean in means.items()}
 
-        groups = [optimiser.param_groups[0] for optimiser in self.optimisers]
-        norms = [nn.utils.get_total_norm([p.grad for p in group["params"] if p.grad is not None]) for group in groups]
+        trained = list(map(parameters_of, self.optimisers))
+        norms = [nn.utils.get_total_norm([one.grad for one in some if one.grad is not None]) for some in trained]
         values = accelerator.reduce(torch.stack([*totals.values(), *norms]), "mean").tolist()
         if not all(map(math.isfinite, values)):
             self.method.zero_grad()
             for buffer, before in buffers.items():
                 buffer.copy_(before)
             return None
-        for number, (optimiser, group, norm) in enumerate(zip(self.optimisers, groups, norms, strict=True)):
+        rate = learning_rate(step, settings)
+        for number, (optimiser, parameters, norm) in enumerate(zip(self.optimisers, trained, norms, strict=True)):
             if number == 0 or self.method.discriminator_learns_at(step):
                 if settings.clip_norm and values[len(totals) + number] > settings.clip_norm:
-                    nn.utils.clip_grads_with_norm_(group["params"], settings.clip_norm, norm)
-                group["lr"] = learning_rate(step, settings)
+                    nn.utils.clip_grads_with_norm_(parameters, settings.clip_norm, norm)
+                for group, share in zip(optimiser.param_groups, self._rates[number], strict=True):
+                    group["lr"] = share * rate
                 optimiser.step()
             optimiser.zero_grad()
-        self.method.reached(step)
+        self.schedule = {"learning_rate": rate} | self.method.reached(step)
         return dict(zip(totals, values, strict=False))
+
+
+def _trained_groups(method: Method) -> list[dict[str, Any]]:
+    groups = [
+        group | {"params": [one for one in group["params"] if one.requires_grad]} for group in method.parameter_groups()
+    ]
+    grouped = {one for group in groups for one in group["params"]}
+    if left := [name for name, one in method.network.named_parameters() if one.requires_grad and one not in grouped]:
+        raise FumoError(f"{left[0]} is in none of {method.name}'s parameter groups. Add it to one, or freeze it.")
+    return groups

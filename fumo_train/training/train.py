@@ -24,11 +24,11 @@ from fumo_priors.interface import (
 )
 from fumo_priors.interface.models import keep_scorer, out_of_memory_means, where
 
-from ..data.stores import describe_store, open_complete
+from ..data.stores import as_paths, describe_store, open_complete
 from ..methods.base import Method
 from ..methods.registry import find_method
-from ..runs.checkpoint import RECORD, load_method, load_network
-from ..runs.description import Description, describe
+from ..runs.checkpoint import load_method, load_network
+from ..runs.description import RECORD, Description, describe
 from ..settings import as_tables
 from . import checks
 from .configure import configure, processes
@@ -62,13 +62,15 @@ def train(
     teacher: str | None = None,
     allow_light: bool = False,
     allow_overlap: bool = False,
+    init: str | Path | None = None,
+    plugin: str | Path | None = None,
 ) -> TrainResult:
     """Train the method named `kind` from the stores `priors` into the folder `output`, or continue that run.
 
     The arguments are the command's options (docs/training.md). They override `config`, which overrides the
     run's own settings, or for a new run its preset.
     """
-    run, method_type = local_output(output), find_method(kind)
+    run, method_type = local_output(output), find_method(kind, plugin)
     earlier = describe(run / LATEST) if exists(run / LATEST) else None
     if not earlier:
         checks.require_no_work_in(run)
@@ -76,31 +78,38 @@ def train(
         raise FumoError(f"{run} is a {earlier.kind} run with the {earlier.preset} preset. Name another folder.")
     if coarse and not method_type.first_stage:
         raise FumoError(f"`train {kind}` takes no --coarse.")
-    if method_type.first_stage and not (coarse or earlier):
+    if method_type.first_stage and not (coarse or earlier or init):
         raise FumoError(f"`train {kind}` needs --coarse RUN.")
-    preset = preset or (earlier.preset if earlier else next(iter(method_type.presets)))
+    origin = describe(weights_file(init)) if init else None
+    if origin and origin.kind != kind:
+        raise FumoError(f"--init needs a {kind} run, and {init} is a {origin.kind} run.")
+    known = earlier or origin
+    preset = preset or (known.preset if known else next(iter(method_type.presets)))
     options: Tables = {
         "train": {"steps": steps, "seed": seed},
         "data": {"weights": weights},
         kind: {"base": base and str(base), "teacher": teacher},
     }
-    method = configure(method_type, preset, earlier, config, options, bool(validate))
+    method = configure(method_type, preset, earlier, origin, config, options, bool(validate))
 
-    paths = [priors] if isinstance(priors, str) or not isinstance(priors, Sequence) else priors
-    if not paths:
-        raise FumoError("Name at least one store with --priors.")
-    method.open([open_complete(path) for path in paths], open_complete(validate) if validate else None)
+    method.open([open_complete(path) for path in as_paths(priors)], open_complete(validate) if validate else None)
     if preset == "paper" and method.reads_priors() and not (allow_light or earlier):
         checks.require_papers_prior(method.stores[0])
     if method.held_out and not (allow_overlap or earlier):
         checks.require_no_overlap(method.stores, method.held_out)
 
     description = _describe(method, preset, coarse)
+    if init and origin:
+        file = weights_file(init)
+        name = file.parent.name if file.name == LATEST else f"{file.parent.name}/{file.name}"
+        description.init = {"name": name, "step": origin.step, "weights": weights_hash(file)}
+        description.coarse_hash = description.coarse_hash or origin.coarse_hash
+        log.info(f"Fine-tuning from {file}, step {origin.step:,}.")
     if earlier:
         description = _continued(run, earlier, description)
     if description.step < method.loop.steps:
         with out_of_memory_means("Set gradient_checkpointing under [train], or lower the batch or the crop."):
-            _run(method, description, run, coarse)
+            _run(method, description, run, coarse, init)
     return TrainResult(run, description.step, method.loop.steps, description.validation, len(description.skipped))
 
 
@@ -135,7 +144,9 @@ def _continued(run: Path, earlier: Description, now: Description) -> Description
     return replace(earlier, settings=now.settings, earlier_rates=earlier.earlier_rates + left)
 
 
-def _run(method: Method, description: Description, run: Path, coarse: str | Path | None) -> None:
+def _run(
+    method: Method, description: Description, run: Path, coarse: str | Path | None, init: str | Path | None
+) -> None:
     accelerator, loop = make_accelerator(), method.loop
     is_main = accelerator.is_main_process
     log.info(
@@ -154,7 +165,9 @@ def _run(method: Method, description: Description, run: Path, coarse: str | Path
             else:
                 if coarse:
                     method.take_first_stage(load_method(weights_file(coarse)).network)
-                method.network = method.build()
+                source = load_method(weights_file(init), type(method)) if init else None
+                method.network = method.fine_tune(source) if source else method.build()
+                del source
             method.prepare(run / _CACHE)
         multiple, crop = getattr(method.network, "multiple", 1), method.data.crop
         if crop and (crop % multiple or crop < 2 * multiple):

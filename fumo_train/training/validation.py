@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from fumo_priors.interface import resize
-
+from ..evaluation.grid import Panel, draw_grid
 from ..evaluation.metrics import psnr, ssim
 from ..inference.full_resolution import carry
 from ..inference.restore import prepare, restore, to_uint8, working_maps
@@ -26,8 +25,10 @@ def validate_removal(method: Method) -> Validation:
         result = carry(prepared.photo, prepared.working, outputs.pop("result"))
         figures.append([score(image, sample.target) for image in (result, sample.mixed) for score in (psnr, ssim)])
         if number % -(-len(places) // _GRID_ROWS) == 0:
-            size = (max(1, min(2 * _GRID_WIDTH, _GRID_WIDTH * sample.shape[0] // sample.shape[1])), _GRID_WIDTH)
-            shown = [sample.mixed, *map(to_uint8, outputs.values()), result, sample.target]
-            rows.append(np.hstack([resize(np.ascontiguousarray(image), size) for image in shown]))
+            ours, _, theirs, _ = figures[-1]
+            columns = ["input", *outputs, "result", "target"]
+            estimates = [Panel(to_uint8(one), "") for one in outputs.values()]
+            scored = [Panel(sample.mixed, f"{theirs:.2f} dB"), *estimates, Panel(result, f"{ours:.2f} dB")]
+            rows.append([*scored, Panel(sample.target, sample.id)])
     names = ("psnr", "ssim", "input_psnr", "input_ssim")
-    return dict(zip(names, np.mean(figures, axis=0).tolist(), strict=True)), np.vstack(rows)
+    return dict(zip(names, np.mean(figures, axis=0).tolist(), strict=True)), draw_grid(columns, rows, _GRID_WIDTH)

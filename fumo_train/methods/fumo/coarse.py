@@ -42,7 +42,8 @@ def beta_at(step: int, steps: int, settings: CoarseSettings) -> float:
 @register
 class Coarse(Method):
     name, Settings = "coarse", CoarseSettings
-    reads, tiled, channels_last = ("intensity", "residual"), True, True
+    tiled = channels_last = uses_all_parameters = True
+    reads = ("intensity", "residual")
     presets: ClassVar = {
         "paper": {"train": PAPER_STEP, "data": {"crop": 768} | PAPER_JITTER},
         "small": {
@@ -52,13 +53,15 @@ class Coarse(Method):
         },
     }
 
-    def idle_settings(self, has_validation: bool) -> dict[str, str]:
+    def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:
         if self.settings.base == FIXED_AUTOENCODER:
             idle = dict.fromkeys(("coarse.prompt", "coarse.revision"), "there is no base model")
         else:
             idle = {"coarse.widths": "the base model decides that"}
         if expanded(self.settings.base).is_dir():
             idle["coarse.revision"] = "only a model on the hub has revisions"
+        if has_init:
+            idle |= dict.fromkeys(("coarse.base", "coarse.revision", "coarse.prompt"), "it comes with --init")
         gating = ("coarse.beta_max", "coarse.beta_warmup") if self.settings.gate == "none" else ()
         return idle | dict.fromkeys(gating, "there is no gate")
 
@@ -72,6 +75,13 @@ class Coarse(Method):
 
         with init_empty_weights():
             return CoarseModel(msgspec.convert(config, CoarseConfig))
+
+    def fine_tune(self, earlier: Method) -> nn.Module:
+        network: Any = earlier.network if self.agrees_with(earlier, "widths") else super().fine_tune(earlier)
+        config = network.config
+        config.gate, config.beta_max = self.settings.gate, self.settings.beta_max
+        config.beta = min(config.beta, config.beta_max)
+        return network
 
     def forward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         model, settings, mixed = self.network, self.settings, batch["mixed"]

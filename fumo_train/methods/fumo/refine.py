@@ -12,7 +12,7 @@ from fumo_priors.interface import Table
 
 from ...data.loader import Batch
 from ...settings import LEVELS, SHORT_RUN, Depth, Weight
-from ..base import Method
+from ..base import Method, with_weights_of
 from ..inputs import Images
 from ..losses import Lpips, decibels, l1, sobel
 from ..registry import register
@@ -41,7 +41,8 @@ _SMALL = {"width": 16, "encoder_blocks": [1, 1, 2], "decoder_blocks": [1, 1, 1],
 @register
 class Refine(Method):
     name, Settings, first_stage = "refine", RefineSettings, "coarse"
-    reads, tiled, channels_last = ("intensity", "residual"), True, True
+    tiled = channels_last = uses_all_parameters = True
+    reads = ("intensity", "residual")
     presets: ClassVar = {
         "paper": {"train": PAPER_STEP | _PAPER, "data": {"crop": 768}},
         "small": {
@@ -63,6 +64,18 @@ class Refine(Method):
 
         with init_empty_weights():
             return RefinedModel(msgspec.convert(config, RefinerConfig))
+
+    def fine_tune(self, earlier: Method) -> nn.Module:
+        """On the first stage of --coarse if that is given, and otherwise on its own."""
+        from .refiner import RefinedModel, new_refined_model
+
+        coarse = getattr(self, "network", earlier.network.coarse)
+        if self.agrees_with(earlier, "width", "encoder_blocks", "middle_blocks", "decoder_blocks"):
+            network = RefinedModel(msgspec.structs.replace(earlier.network.config, coarse=coarse.config), coarse)
+        else:
+            network = new_refined_model(coarse, self.settings)
+        with_weights_of(earlier.network.refiner, network.refiner)
+        return network
 
     def prepare(self, cache: Path) -> None:
         self.lpips = Lpips() if self.settings.lpips else None

@@ -44,7 +44,8 @@ class RagnetSettings(Table, frozen=True):
 @register
 class RagnetMethod(Method):
     name, Settings = "ragnet", RagnetSettings
-    reads, tiled, channels_last = ("reflection",), True, True
+    tiled = channels_last = uses_all_parameters = True
+    reads = ("reflection",)
     presets: ClassVar = {
         "paper": {
             "train": {"steps": 1_000_000, "learning_rate": 1e-4, "weight_decay": 0, "clip_norm": 0},
@@ -61,7 +62,7 @@ class RagnetMethod(Method):
     }
     discriminator: nn.Module
 
-    def idle_settings(self, has_validation: bool) -> dict[str, str]:
+    def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:
         return {} if self.settings.perceptual else {"ragnet.vgg": "the perceptual loss is off"}
 
     def build(self) -> nn.Module:
@@ -80,6 +81,10 @@ class RagnetMethod(Method):
             if "from_input" in config:
                 return SmallRagnet(msgspec.convert(config, SmallConfig))
             return Ragnet(msgspec.convert(config, RagnetConfig))
+
+    def fine_tune(self, earlier: Method) -> nn.Module:
+        is_same = self.agrees_with(earlier, "widths", "depths", "from_input", "unveil", "normalised", "cell")
+        return earlier.network if is_same else super().fine_tune(earlier)
 
     def prepare(self, cache: Path) -> None:
         self.perceptual = Perceptual(self.settings.vgg) if self.settings.perceptual else None

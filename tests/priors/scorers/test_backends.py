@@ -81,6 +81,7 @@ def test_two_offline_vllm_engines_agree_with_transformers(
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.slow
 def test_vllm_serve_agrees_with_transformers_even_if_it_is_killed_and_restarted(
     photos, tiny_qwen, by_transformers, store, tmp_path, monkeypatch
 ):

@@ -3,16 +3,13 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import FUMO, REPOSITORY, fumo, snapshot, tiny_settings, wait_until, write_toml
+from helpers import FUMO, REPOSITORY, before_step, fumo, launch_two, snapshot, tiny_settings, wait_until, write_toml
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from vllm_on_cpu import free_port
 
 from fumo_priors import FumoError, open_store
 from fumo_priors.runtime.weights import weights_hash
@@ -25,18 +22,6 @@ from fumo_train.runs import checkpoint
 from fumo_train.runs.description import describe
 from fumo_train.settings import settings_type
 from fumo_train.training import train as training
-from fumo_train.training.stepper import Stepper
-
-
-def before_step(monkeypatch, number, action):
-    step = Stepper.step
-
-    def patched(self, current, passes):
-        if current == number:
-            action(self)
-        return step(self, current, passes)
-
-    monkeypatch.setattr(Stepper, "step", patched)
 
 
 def assert_same_tensors(first, second):
@@ -70,13 +55,8 @@ def test_two_processes_and_accumulation_match_a_larger_batch(tmp_path, train_tin
     train_tiny("coarse", tmp_path / "one", config={"train": exact | {"batch": 4}})
     train_tiny("coarse", tmp_path / "accumulated", config={"train": exact | {"accumulation": 2}})
     config = write_toml(tmp_path / "c.toml", tiny_settings("coarse", {"train": exact}))
-    command = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={free_port()}", "--no-python", FUMO, "train", "coarse", "--priors", pairs_store]
-    command += ["-o", tmp_path / "two", "--preset", "small", "--config", config]
-    result = subprocess.run(
-        command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0 and result.stdout.count("saved at step 3") == 1, result.stderr
+    command = ["train", "coarse", "--priors", pairs_store, "-o", tmp_path / "two", "--preset", "small"]
+    assert launch_two(*command, "--config", config).count("saved at step 3") == 1
 
     # Adam's first moments are averages of the gradients, which show a difference far better than weights do.
     def moments(run):
@@ -134,10 +114,13 @@ def test_a_checkpoint_says_what_it_was_made_from(runs, pairs_store):
     )
     assert (description.stores[0]["maps"], description.scorer.settings) == (store.maps_fingerprint, store.scorer)
     assert description.coarse_hash == weights_hash(runs / "coarse/latest.safetensors")
+    assert EventAccumulator(str(runs / "coarse/logs")).Reload().Scalars("schedule/beta")[-1].value == 0.25
     best = describe(runs / "refine/best.safetensors")
     board = EventAccumulator(str(runs / "refine/logs")).Reload()
     assert best.validation["psnr"] == pytest.approx(max(event.value for event in board.Scalars("validation/psnr")))
-    assert {"loss/l1", "validation/ssim"} <= set(board.Tags()["scalars"]) and board.Tags()["images"] == ["validation"]
+    assert {"loss/l1", "schedule/learning_rate", "validation/ssim"} <= set(board.Tags()["scalars"]) and board.Tags()[
+        "images"
+    ] == ["validation"]
 
 
 def test_a_finished_run_moves_and_loads_alone(runs, tmp_path, pairs_store):
@@ -156,7 +139,7 @@ def test_a_finished_run_moves_and_loads_alone(runs, tmp_path, pairs_store):
 def test_a_run_is_not_continued_as_something_else(runs, train_tiny, pairs_store):
     for kind, options, message in [
         ("coarse", {"seed": 1}, "seed was 0 and is now 1"),
-        ("coarse", {"priors": [pairs_store] * 2}, "stores"),
+        ("coarse", {"priors": [pairs_store] * 2}, r"store 2 was none and is now pairs.zarr \(8 samples\)"),
         ("coarse", {"config": {"train": {"batch": 1, "accumulation": 1}}}, "processes was 2 and is now 1"),
         ("coarse", {"steps": 2}, "already at step 6"),
         ("ragnet", {}, "is a coarse run"),
