@@ -37,11 +37,34 @@ app = typer.Typer(
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Of an option that is given twice, only the last would count."""
+        args = self._with_lists_spelled_out(args)
+        # Of an option that is given twice, only the last would count.
         for option, count in Counter(self.make_parser(ctx).parse_args(args=list(args))[2]).items():
             if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
                 raise FumoError(f"{option.opts[0]} is given {count} times, and this command takes one.")
         return super().parse_args(ctx, args)
+
+    def _with_lists_spelled_out(self, args: list[str]) -> list[str]:
+        """`--truth A B` as `--truth A --truth B`, since an option cannot take a list of any length.
+
+        Until the command has its own argument, a further word is that, as in `--truth A OUTPUTS`.
+        """
+        options = {name: one for one in self.params for name in one.opts if name.startswith("-")}
+        spelled: list[str] = []
+        has_argument, listing, is_value = False, None, False
+        for word in args:
+            if is_value:
+                is_value = False
+            elif word.startswith("-"):
+                option = options.get(name := word.partition("=")[0])
+                is_value = bool(option) and "=" not in word and not getattr(option, "is_flag", False)
+                listing = name if option and (option.metavar or "").endswith("...") and option.multiple else None
+            elif listing and has_argument:
+                spelled.append(listing)
+            else:
+                has_argument = True
+            spelled.append(word)
+        return spelled
 
 
 command = app.command(cls=_Command)
@@ -229,7 +252,9 @@ def inspect(
     against: Annotated[str | None, Option(metavar="STORE", help="List pictures that are in both stores.")] = None,
 ) -> None:
     """Summarise a store and judge its priors, or compare runs."""
-    if store.endswith(".safetensors") or any(Path(store, name).exists() for name in ("run.json", "latest.safetensors")):
+    from fumo_priors.runtime.weights import names_a_run
+
+    if names_a_run(store):
         if html or png or verify or against:
             raise FumoError("--html, --png, --verify and --against are for stores, and this is a run.")
         from fumo_train.runs.inspection import format_runs
@@ -258,7 +283,7 @@ def export(
 
 @command
 def train(
-    kind: Annotated[str, Argument(metavar="METHOD", help="coarse, refine, ragnet, scorer or your own.")],
+    kind: Annotated[str, Argument(metavar="METHOD", help="coarse, refine, fine-decoder, ragnet, scorer or your own.")],
     priors: Annotated[list[str], Option(metavar="STORE...", help="The stores to train from.")],
     output: Annotated[Path, _output("RUN", "The run's folder, to create or continue.")],
     preset: Annotated[
@@ -272,7 +297,7 @@ def train(
     steps: Annotated[int | None, Option(metavar="N", help="Optimiser steps in all.")] = None,
     seed: Annotated[int | None, Option(metavar="S", help="[default: 0]")] = None,
     config: Config = None,
-    coarse: Annotated[Path | None, Option(metavar="RUN", help="For refine: the first stage.")] = None,
+    coarse: Annotated[str | None, Option(metavar="RUN", help="For a second stage: the first one.")] = None,
     base: Annotated[str | None, Option(metavar="ID|DIR", help="For coarse: Stable Diffusion 2.1.")] = None,
     teacher: Annotated[
         Literal["auto", "evidence", "truth"] | None,
@@ -284,7 +309,9 @@ def train(
     allow_overlap: Annotated[
         bool, Option("--allow-overlap", help="Validate on samples that overlap the training stores.")
     ] = False,
-    init: Annotated[str | None, Option(metavar="RUN", help="Fine-tune: start from this run's weights.")] = None,
+    init: Annotated[
+        str | None, Option(metavar="RUN", help="Fine-tune: start from a run's or published weights.")
+    ] = None,
     plugin: Plugin = None,
 ) -> None:
     """Train a FUMO stage, RAGNet, a light scorer or your own method from stores."""
@@ -319,7 +346,9 @@ def train(
 
 @command
 def remove(
-    model: Annotated[Path, Option(metavar="RUN", help="A run, or RUN/best.safetensors for its best weights.")],
+    model: Annotated[
+        str, Option(metavar="ID|DIR|FILE", help="A run, its best.safetensors, a hub id, or published weights.")
+    ],
     output: Annotated[Path, _output("DIR", "Where the results go, as <relative name>.png.")],
     sources: Annotated[list[Path] | None, Argument(metavar="SOURCE...", help=SOURCE_HELP)] = None,
     priors: Annotated[str | None, Option(metavar="STORE", help="Take the priors from here; score nothing.")] = None,
@@ -327,12 +356,15 @@ def remove(
     coarse: Annotated[bool, Option("--coarse", help="Also save the first stage, as NAME.coarse.png.")] = False,
     compare: Annotated[bool, Option("--compare", help="Also save a side-by-side NAME.compare.png.")] = False,
     size: Annotated[
-        str | None, Option(metavar="N|native", help="The short side to work at.  [default: as in training]")
+        str | None, Option(metavar="N|native|published", help="The short side to work at.  [default: as in training]")
     ] = None,
     precision: Annotated[
         Literal["auto", "bfloat16", "float32"], Option(help="Auto is bfloat16 where the hardware has it.")
     ] = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that are in a result's way.")] = False,
+    scorer: Annotated[
+        str | None, Option(metavar="light|ID|DIR", help="Another scorer than the one it was trained with.")
+    ] = None,
     plugin: Plugin = None,
     backend: Backend = None,
     server: Server = None,
@@ -352,6 +384,7 @@ def remove(
         size=size,
         precision=precision,
         overwrite=overwrite,
+        scorer=scorer,
         plugin=plugin,
         backend=backend,
         server=server,
@@ -363,32 +396,58 @@ def remove(
 
 @command
 def evaluate(
-    outputs: Annotated[Path, Argument(metavar="OUTPUTS", help="A folder of any method's results.")],
-    truth: Annotated[Path | None, Option(metavar="SOURCE", help="The pairs: a folder or a manifest.")] = None,
+    outputs: Annotated[list[Path], Argument(metavar="OUTPUTS...", help="A folder of results for each method.")],
+    truth: Annotated[list[Path] | None, Option(metavar="SOURCE...", help="The pairs of each benchmark.")] = None,
     protocol: Annotated[
         Literal["rgb", "per-channel", "multiple-of-32"], Option(help="How PSNR is taken, and at what size.")
     ] = "rgb",
     metrics: Annotated[str, Option(metavar="NAME,...", help="Also any of lpips, clipiqa and musiq.")] = "",
-    size: Annotated[int | None, Option(metavar="N", help="Score at this short side.")] = None,
-    pattern: Annotated[str, Option(metavar="TEXT", help="An output's name, such as '{name}_output'.")] = "{name}",
+    size: Annotated[str | None, Option(metavar="N|published", help="Score at this short side.")] = None,
+    pattern: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="An output's name, such as '{name}_output'; for all, or each.")
+    ] = None,
+    name: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Each method's name.  [default: its folder's]")
+    ] = None,
+    figure: Annotated[Path | None, Option(metavar="FILE", help="Draw some photos under each method, as PNG.")] = None,
+    photo: Annotated[list[str] | None, Option(metavar="ID", help="A photo for the figure; repeat for more.")] = None,
+    markdown: Annotated[bool, Option("--markdown", help="Print the comparison as Markdown.")] = False,
+    latex: Annotated[bool, Option("--latex", help="Print it as a LaTeX table.")] = False,
     as_json: Json = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, by image and by dataset.")] = False,
     per_image: Annotated[bool, Option("--per-image", help="Give each image a row in the table.")] = False,
     mixed: Mixed = None,
     target: Target = None,
 ) -> None:
-    """Score results against the truth, beside the untouched input."""
-    from fumo_train.evaluation import tables
+    """Score methods' results against the truth, beside the untouched input."""
+    from fumo_train.evaluation import comparison, tables
 
-    if as_json and as_csv:
-        raise FumoError("--json and --csv exclude each other.")
-    source = _sources([truth] if truth else [], mixed, target, None)[0]
-    names = metrics.lower().replace("-", "").replace(",", " ").split()
-    scores = fumo_train.evaluate(outputs, source, protocol=protocol, metrics=names, size=size, pattern=pattern)
+    if markdown + latex + (as_json or as_csv or per_image) > 1 or (as_json and as_csv):
+        raise FumoError("--json, --csv, --per-image, --markdown and --latex exclude each other.")
+    sources = _sources(truth or [], mixed, target, None) if truth or mixed or target else []
+    is_comparison = max(len(outputs), len(sources)) > 1 and not (as_json or as_csv or per_image)
+    is_comparison |= markdown or latex
+    scores = fumo_train.evaluate(
+        outputs if len(outputs) > 1 or is_comparison else outputs[0],
+        sources,
+        protocol=protocol,
+        metrics=metrics.lower().replace("-", "").replace(",", " ").split(),
+        size=size,
+        pattern=pattern or "{name}",
+        names=name or (),
+        figure=figure,
+        photos=photo or (),
+    )
     if as_json:
         print(json.dumps(scores, indent=2))
+    elif as_csv:
+        _say(tables.as_csv(scores).rstrip("\n"))
+    elif is_comparison:
+        _say(comparison.as_comparison(scores, "markdown" if markdown else "latex" if latex else "text"))
     else:
-        _say(tables.as_csv(scores).rstrip("\n") if as_csv else tables.as_table(scores, per_image))
+        _say(tables.as_table(scores, per_image))
+    if figure:
+        log.info(f"Wrote {figure}")
 
 
 def _sources(given: list[Path], mixed: Path | None, target: Path | None, reflection: Path | None) -> "list[Source]":
@@ -436,16 +495,6 @@ def _is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _with_priors_repeated(arguments: list[str]) -> list[str]:
-    """`train --priors A B` as `--priors A --priors B`, since an option cannot take a list of any length."""
-    spelled: list[str] = []
-    for argument in arguments:
-        if spelled[-2:-1] == ["--priors"] and spelled[0] == "train" and not argument.startswith("-"):
-            spelled.append("--priors")
-        spelled.append(argument)
-    return spelled
-
-
 def main() -> None:
     # Searching torch's millions of objects for cycles while importing takes a quarter of the start-up.
     gc.set_threshold(700, 10, 1000)
@@ -454,7 +503,7 @@ def main() -> None:
     log.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A batch system's stop then saves, like Ctrl-C.
     try:
-        app(_with_priors_repeated(sys.argv[1:]), prog_name="fumo")
+        app(sys.argv[1:], prog_name="fumo")
     except FumoError as error:
         log.error(f"Error: {error}")
         sys.exit(2)

@@ -11,11 +11,12 @@ import torch
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
-        sys.exit("No GPU is visible. On a CPU, run benchmarks.scoring and benchmarks.training.")
+        sys.exit("No GPU is visible. On a CPU, run benchmarks.scoring, training and removal.")
     print(torch.cuda.get_device_name(), flush=True)
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     # A process each, so that one's memory is gone before the next begins.
     statuses = [
-        subprocess.call([sys.executable, "-m", f"benchmarks.{name}"], env=offline) for name in ("scoring", "training")
+        subprocess.call([sys.executable, "-m", f"benchmarks.{name}"], env=offline)
+        for name in ("scoring", "training", "removal")
     ]
     sys.exit(any(statuses))

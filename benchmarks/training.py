@@ -1,4 +1,4 @@
-"""Training and removal at full size beside the baseline, offline, on random weights.
+"""Training at full size beside the baseline, offline, on random weights.
 
 python -m benchmarks.training [PAIRS_FOLDER]
 
@@ -11,16 +11,12 @@ import sys
 from pathlib import Path
 
 import cv2
-import numpy as np
 import torch
 from msgspec.structs import replace
-from PIL import Image
 
 from fumo_priors import export_store, open_store, precompute
-from fumo_train import Remover, remove, train
 from fumo_train.data.loader import collate
 from fumo_train.inference.restore import autocast
-from fumo_train.methods.fumo.refine import RefineSettings
 from fumo_train.methods.fumo.refiner import new_refined_model
 from fumo_train.methods.inputs import model_inputs
 from fumo_train.methods.losses import Lpips, l1, sobel
@@ -117,44 +113,6 @@ def refine_step(model, store, prompt):
     del model.forward
 
 
-def removal(model, store, pairs, folder):
-    """Both sides get the intensity ready-made, and the same working size."""
-    rows = read_lines(export_store(store.path, folder / "export").manifest)
-    refiner = baseline.refiner().to(DEVICE)
-    size = store[store.ids[0]].shape[::-1]
-
-    @torch.no_grad()
-    def theirs(some):
-        for row in some:
-            mixed = baseline.as_tensor(np.array(Image.open(row["conditioning_image"]).resize(size))).to(DEVICE)
-            prior = torch.from_numpy(cv2.resize(np.load(row["prior"]), size))[None, None].to(DEVICE)
-            result = refiner(coarse.refiner_input(mixed, prior, model.prompt)).clamp(0, 1)
-            Image.fromarray((255 * result[0]).permute(1, 2, 0).byte().cpu().numpy()).save(folder / "theirs.png")
-
-    with baseline.Coarse(model) as coarse:
-        theirs(rows[: 1 if ON_GPU else 0])
-        slow, fast = {"float32": seconds(lambda: theirs(rows)) / len(rows)}, {}
-    # A one-step run supplies the description; the full-size model then takes the place of its own.
-    train(
-        "coarse",
-        store.path,
-        folder / "run",
-        preset="small",
-        steps=1,
-        config={"data": {"crop": CROP}, "train": {"batch": 1}},
-    )
-    refined = new_refined_model(model, RefineSettings()).to(DEVICE, memory_format=torch.channels_last)
-    for precision in OUR_PRECISIONS:
-        remover = Remover(folder / "run", precision=precision)
-        remover.method.network = refined
-        if ON_GPU:
-            remover(rows[0]["conditioning_image"])
-        fast[precision] = seconds(lambda r=remover: remove(pairs, r, folder / r.precision, priors=store.path)) / len(
-            rows
-        )
-    report("Removal, a photo", slow, fast)
-
-
 def loader(pairs, folder, count=40):
     store = open_store(precompute(pairs, folder / "loader.zarr", model="brightness").store)
     rows = read_lines(export_store(store.path, folder / "loader").manifest) * (count // len(store))
@@ -173,7 +131,7 @@ def loader(pairs, folder, count=40):
 def main(folder):
     os.environ["TORCH_HOME"] = str(folder)
     save_random_alexnet(folder)
-    pairs = write_pairs(folder / "pairs", 12 if ON_GPU else 3, height=2 * CROP, width=3 * CROP)
+    pairs = write_pairs(folder / "pairs", 3, height=2 * CROP, width=3 * CROP)
     store = open_store(precompute(pairs, folder / "s.zarr", model="brightness", size=CROP).store)
     with torch.device(DEVICE):
         model, text = full_size_model(), text_encoder(full_size=True).requires_grad_(False)
@@ -184,7 +142,6 @@ def main(folder):
     coarse_step(model, store, prompt)
     model.unet.disable_gradient_checkpointing()
     refine_step(model, store, prompt)
-    removal(model, store, pairs, folder)
 
 
 if __name__ == "__main__":

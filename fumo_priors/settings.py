@@ -87,6 +87,8 @@ class MapSettings(Table, frozen=True):
     temperature: Positive = 1.0
     boost: Annotated[float, Meta(ge=1, le=100)] = 1.5
     boost_cap: Positive = 3.8
+    # Ours boosts once and never lowers a score. The authors' boosts for each box, and caps whatever is inside one.
+    boost_rule: Literal["union", "authors"] = "union"
     guide_blur: Annotated[int, Meta(ge=1, le=10_001)] = (
         23  # The Gaussian's width in source pixels; OpenCV's rule gives its sigma.
     )
@@ -100,6 +102,10 @@ class MapSettings(Table, frozen=True):
             raise ValueError("guide_blur must be odd")
         if not self.score_range[0] < self.score_range[1] < math.inf:
             raise ValueError("score_range must rise")
+
+    def essentials(self) -> dict[str, Any]:
+        """What fingerprints cover. The first stores had no choice of boost rule."""
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value != "union"}
 
 
 class ServerSettings(Table, frozen=True):

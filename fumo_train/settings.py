@@ -15,6 +15,7 @@ Width = Annotated[int, Meta(ge=1, le=2048)]
 Depth = Annotated[int, Meta(ge=1, le=64)]
 LEVELS = Meta(min_length=1, max_length=8)
 
+PUBLISHED_LONG_SIDE = 1024  # The FUMO authors' results are no larger.
 PAPER_JITTER = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.1}
 # [train] for a small network on a CPU.
 SHORT_RUN: dict[str, Any] = {"steps": 3000, "batch": 8, "learning_rate": 1e-3, "schedule": "cosine"}

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -29,6 +30,7 @@ _TINY_TRAINING = {
     "refine": {"width": 8, "encoder_blocks": [1, 1], "decoder_blocks": [1, 1]},
     "ragnet": {"widths": [4, 4, 8, 8, 8]},
 }
+HUB_COMMIT = "a1" * 20
 _SCENES = ("astronaut", "coffee", "chelsea", "rocket")
 
 
@@ -113,11 +115,19 @@ def fumo(*arguments, status=0, **options):
     return result
 
 
-def run_doc_commands(page, folder, adapt=lambda words: words, **options):
-    """Run each `fumo` line of a page's shell blocks in `folder`, and give what each printed."""
+def doc_commands(page):
+    """The arguments of each `fumo` line in a page's shell blocks."""
     blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
-    commands = [shlex.split(line, comments=True)[1:] for line in blocks.splitlines() if line.startswith("fumo ")]
-    return [fumo(*adapt(words), cwd=folder, **options).stdout for words in commands]
+    return [shlex.split(line, comments=True)[1:] for line in blocks.splitlines() if line.startswith("fumo ")]
+
+
+def cache_on_hub(folder, name, home, *left_out):
+    """Put a folder into a hub cache in `home`, as if it had been downloaded. Gives the environment that uses it."""
+    cached = home / "hub" / f"models--{name.replace('/', '--')}"
+    shutil.copytree(folder, cached / "snapshots" / HUB_COMMIT, ignore=shutil.ignore_patterns(*left_out))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(HUB_COMMIT)
+    return os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(home / "hub")}
 
 
 def launch_two(*arguments):

@@ -11,7 +11,7 @@ from PIL.ExifTags import IFD, Base
 
 from . import png
 from .decoder import Picture
-from .pixels import encode, upright
+from .pixels import encode, resize, upright
 
 _DATES = (Base.DateTimeOriginal, Base.DateTimeDigitized, Base.OffsetTimeOriginal, Base.SubsecTimeOriginal)
 _UNSPECIFIED = 2  # As a code point of ITU-T H.273.
@@ -23,10 +23,10 @@ _ADOBE_RGB = [
 ]
 
 
-def png_like(original: Picture, image: np.ndarray, marks: dict[str, str]) -> list[bytes]:
+def png_like(original: Picture, image: np.ndarray, marks: dict[str, str], is_result: bool = True) -> list[bytes]:
     """The pieces of a PNG file with (H, W, 3) uint8 `image`, which was made from `original`, and `marks` as text."""
-    if original.has_alpha and image.shape[:2] == original.shape:
-        image = np.dstack([image, upright(original.pixels()[..., 3], original.orientation)])
+    if original.has_alpha and is_result:  # A side-by-side picture has another shape.
+        image = np.dstack([image, resize(upright(original.pixels()[..., 3], original.orientation), image.shape[:2])])
     added = [*_colour_chunks(original), *_date_chunks(original), *(png.text_chunk(*mark) for mark in marks.items())]
     return png.with_chunks(encode(image), added)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from ..errors import BadInput
 from ..settings import Shape
@@ -75,6 +76,17 @@ def fit_short_side(shape: Shape, short_side: int | str) -> Shape:
             "use a smaller --size or --size native"
         )
     return height, width
+
+
+def fit_long_side(shape: Shape, long_side: int) -> Shape:
+    """Rounded down, as the FUMO authors' code does."""
+    height, width = (max(1, side * long_side // max(shape)) for side in shape)
+    return height, width
+
+
+def resample(image: np.ndarray, size: Shape, kernel: Image.Resampling) -> np.ndarray:
+    """uint8 at `size` (height, width) by Pillow, for matching other people's code."""
+    return np.asarray(Image.fromarray(image).resize(size[::-1], kernel))
 
 
 def resize(image: np.ndarray, size: Shape) -> np.ndarray:

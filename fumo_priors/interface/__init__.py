@@ -10,12 +10,15 @@ from ..images.pixels import (
     content_hash,
     decode,
     encode,
+    fit_long_side,
     fit_short_side,
     open_picture,
     read_bytes,
     read_image,
+    resample,
     resize,
 )
+from ..images.png import text_chunk, with_chunks
 from ..images.png import texts as png_texts
 from ..priors.gate import BETA_MAX, gate, high_frequency
 from ..priors.residual import residual_of
@@ -35,7 +38,16 @@ from ..runtime.files import (
 from ..runtime.local_names import hide_paths, is_stand_in, require_path
 from ..runtime.progress import counted, first_few, log, progress_bar
 from ..runtime.threads import thread_count
-from ..runtime.weights import BEST, LATEST, RUN_FORMAT, read_description, weights_file, weights_hash
+from ..runtime.weights import (
+    BEST,
+    LATEST,
+    RUN_FORMAT,
+    files_digest,
+    local_weights,
+    read_description,
+    weights_file,
+    weights_hash,
+)
 from ..settings import (
     Backend,
     Count,

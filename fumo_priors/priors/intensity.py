@@ -48,11 +48,6 @@ def intensity_map(
     return np.clip(filtered, 0, 1, out=filtered)
 
 
-def boosted(scores: np.ndarray, settings: MapSettings) -> np.ndarray:
-    """The scores as they count inside a box, never lower than outside."""
-    return np.maximum(scores, np.minimum(settings.boost * scores, settings.boost_cap))
-
-
 def boosted_patch_scores(evidence: Evidence, settings: MapSettings) -> np.ndarray:
     """(rows, columns) in [1, 5]: each patch's mean score once the boxes have boosted parts of it."""
     cells, *edges = _cells(evidence, settings)
@@ -72,10 +67,14 @@ def _cells(evidence: Evidence, settings: MapSettings) -> tuple[np.ndarray, np.nd
     )
     tops, lefts = y_edges[:-1, None], x_edges[:-1]
     cells = expected_scores(evidence.logits, settings.temperature)[tops // evidence.patch, lefts // evidence.patch]
-    in_a_box = np.zeros(cells.shape, bool)
+    boosted = cells
     for x1, y1, x2, y2 in boxes:
-        in_a_box |= (y1 <= tops) & (tops < y2) & (x1 <= lefts) & (lefts < x2)
-    return np.where(in_a_box, boosted(cells, settings), cells), y_edges, x_edges
+        if settings.boost_rule == "authors":
+            inside = np.minimum(settings.boost * boosted, settings.boost_cap)
+        else:
+            inside = np.maximum(cells, np.minimum(settings.boost * cells, settings.boost_cap))
+        boosted = np.where((y1 <= tops) & (tops < y2) & (x1 <= lefts) & (lefts < x2), inside, boosted)
+    return boosted, y_edges, x_edges
 
 
 def _field(evidence: Evidence, shape: Shape, footprint: float, settings: MapSettings) -> np.ndarray:

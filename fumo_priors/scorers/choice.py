@@ -7,13 +7,18 @@ from ..settings import LIGHT, QWEN, Settings
 MOST_PHOTOS_BY_DEFAULT = 1000
 
 
-def default_model(settings: Settings, photos: int) -> str:
+def can_run_qwen(settings: Settings) -> bool:
+    """Whether a GPU here can hold it, or the user has said how to run it."""
     if settings.server.urls or settings.run.backend != "auto":
-        return QWEN
+        return True
     from ..runtime.devices import QWEN_BYTES, usable_gpus
 
     together = settings.vllm.get("tensor_parallel_size", 1) * settings.vllm.get("pipeline_parallel_size", 1)
-    if sum(sorted(usable_gpus().values(), reverse=True)[:together]) >= QWEN_BYTES:
+    return sum(sorted(usable_gpus().values(), reverse=True)[:together]) >= QWEN_BYTES
+
+
+def default_model(settings: Settings, photos: int) -> str:
+    if can_run_qwen(settings):
         return QWEN
     if photos > MOST_PHOTOS_BY_DEFAULT:
         raise FumoError(

@@ -1,20 +1,18 @@
 """Finding a model, in a folder or on the Hugging Face hub, and pinning its revision."""
 
-import hashlib
 import json
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from ..errors import FumoError
 from ..runtime.files import expanded
 from ..runtime.local_names import require_path
+from ..runtime.weights import files_digest
 from ..settings import ScorerIdentity, ScorerSettings
 
 UNKNOWN_REVISION = "unknown"
 _MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "merges.txt", "*.model")
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 2**16
 
 
 def model_folder(model: str, revision: str) -> str:
@@ -34,7 +32,8 @@ def model_folder(model: str, revision: str) -> str:
 def pin_model(settings: ScorerSettings, served: bool = False) -> ScorerIdentity:
     """With the hub commit that its revision stands for now, or with a digest if it is a folder."""
     if (folder := expanded(settings.model)).is_dir():
-        settings = replace(settings, model=str(folder.resolve()), revision=_folder_digest(folder))
+        files = sorted({path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)})
+        settings = replace(settings, model=str(folder.resolve()), revision=files_digest(files))
         return ScorerIdentity(settings, _model_type(folder / "config.json"), from_folder=True)
     from huggingface_hub import hf_hub_download
 
@@ -61,16 +60,3 @@ def _model_type(config: Path) -> str:
         return str(json.loads(config.read_bytes())["model_type"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise FumoError(f"{config.parent} is not a model: it has no config.json with a model_type.") from None
-
-
-def _folder_digest(folder: Path) -> str:
-    """A hash of the model's files. Those over 16 MB are sampled throughout, so that 7B weights are quick."""
-    digest = hashlib.sha256()
-    for path in sorted({path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)}):
-        size = path.stat().st_size
-        digest.update(msgspec.json.encode([path.name, size]))
-        with path.open("rb") as file:
-            for start in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
-                file.seek(start)
-                digest.update(file.read(_BLOCK_BYTES))
-    return digest.hexdigest()[:32]

@@ -57,7 +57,7 @@ def idle_settings(identity: ScorerIdentity, settings: Settings) -> dict[str, str
         filtering = ("maps.temperature", "maps.guide_blur", "maps.radius_in_patches", "maps.epsilon")
         idle |= dict.fromkeys(filtering, "imported priors are not filtered again")
     if not kind.gives_boxes:
-        idle |= dict.fromkeys(("maps.boost", "maps.boost_cap"), f"{model} gives no boxes")
+        idle |= dict.fromkeys(("maps.boost", "maps.boost_cap", "maps.boost_rule"), f"{model} gives no boxes")
     if kind.reads_prompts:
         return idle | vlm.idle_on_backend(settings, settings.run.backend)
     return idle | dict.fromkeys(vlm.SETTINGS, f"it is for vision-language models, which {model} is not")

@@ -34,7 +34,7 @@ class Root(Struct):
 
     @classmethod
     def of(cls, scorer: ScorerIdentity, maps: MapSettings) -> "Root":
-        return cls(scorer, maps, scorer.fingerprint, fingerprint(scorer.fingerprint, maps))
+        return cls(scorer, maps, scorer.fingerprint, fingerprint(scorer.fingerprint, maps.essentials()))
 
 
 class SampleRow(Row):

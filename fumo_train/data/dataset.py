@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fumo_priors.interface import combine
+from fumo_priors.interface import Tables, combine
 
 from ..settings import PAPER_JITTER, TrainSettings
 from .augment import Example
@@ -35,7 +35,7 @@ class PriorDataset(Dataset[dict[str, Tensor]]):
         reflection: bool = False,
         **data: Any,
     ) -> None:
-        tables = {"train": {"seed": seed}, "data": {"crop": crop} | (PAPER_JITTER if jitter else {}) | data}
+        tables: Tables = {"train": {"seed": seed}, "data": {"crop": crop} | (PAPER_JITTER if jitter else {}) | data}
         settings = combine(TrainSettings, tables)
         opened = [open_complete(path) for path in as_paths(stores)]
         require_paired(opened)

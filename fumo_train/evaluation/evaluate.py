@@ -1,133 +1,114 @@
-"""`evaluate`: any method's outputs against the truth, beside the untouched input."""
+"""`evaluate`: any methods' outputs against the truth, beside the untouched input."""
 
-import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from fumo_priors import FumoError
-from fumo_priors.interface import (
-    BadInput,
-    counted,
-    expanded,
-    first_few,
-    fit_short_side,
-    progress_bar,
-    read_image,
-    resize,
-    thread_count,
-)
-from fumo_priors.interface.datasets import MIXED_FOLDERS, Entry, Source, folded, read_source
+from fumo_priors.interface import BadInput, expanded, progress_bar, replaceable, thread_count
+from fumo_priors.interface.datasets import Source
 
-from .metrics import SSIM_WINDOW, is_capped, psnr, ssim
-from .outputs import PLAIN, find_outputs
-
-PROTOCOLS = ("rgb", "per-channel", "multiple-of-32")
-LEARNED_METRICS = ("lpips", "clipiqa", "musiq")
-_LARGEST_SIZE = 4096
-
-Metrics = dict[str, Callable[[np.ndarray, np.ndarray], float]]
+from .benchmarks import Item, distinct_names, list_items, refuse
+from .differences import differences
+from .figure import is_figure, named_places, write_figure
+from .metrics import INPUT, METRICS, NEED_NO_TARGET
+from .outputs import PLAIN
+from .scoring import Protocol, Scores
 
 
 def evaluate(
-    outputs: str | Path,
-    truth: Source,
+    outputs: str | Path | Sequence[str | Path],
+    truth: Source | Sequence[Source] = (),
     *,
     protocol: str = "rgb",
     metrics: Sequence[str] = (),
-    size: int | None = None,
-    pattern: str = PLAIN,
+    size: int | str | None = None,
+    pattern: str | Sequence[str] = PLAIN,
+    names: Sequence[str] = (),
+    figure: str | Path | None = None,
+    photos: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The scores that `fumo evaluate --json` prints (docs/removal.md), averaged over images.
+    """The scores that `fumo evaluate --json` prints (docs/evaluation.md). The arguments are its options.
 
-    `metrics` adds any of `lpips`, `clipiqa` and `musiq`. `size` scores at that short side. `pattern` is an output's
-    name, such as `{name}_output`. Unless every pair of `truth` has an output of the right size, this raises
-    `FumoError`: a mean over fewer images compares with nothing.
+    One folder gives that method's record. A list of folders gives their records by name, under `methods`. Unless every
+    photo has an output of the right size, this raises `FumoError`: a mean over fewer images compares with nothing.
     """
-    if protocol not in PROTOCOLS:
-        raise FumoError(f"--protocol takes one of {', '.join(PROTOCOLS)}, not {protocol!r}.")
-    if unknown := set(metrics) - {*LEARNED_METRICS, "psnr", "ssim"}:
-        raise FumoError(f"--metrics takes any of {', '.join(LEARNED_METRICS)}, not {min(unknown)!r}.")
-    if size is not None and not 8 <= size <= _LARGEST_SIZE:
-        raise FumoError(f"--size must be from 8 to {_LARGEST_SIZE:,}, not {size:,}.")
-    folder = expanded(outputs).resolve()
-    if not folder.is_dir():
-        raise FumoError(f"{outputs} is not a folder of outputs.")
-    listing = read_source(truth, "scoring")
-    entries = listing.entries
-    _refuse(listing.unread)
-    _refuse({entry.id: entry.problem or "it has no target" for entry in entries if entry.problem or not entry.target})
-    files = find_outputs(entries, folder, pattern)
-    _refuse({entry.id: str(file) for entry, file in zip(entries, files, strict=True) if isinstance(file, BadInput)})
+    rules = Protocol(protocol, size, metrics)
+    folders = [expanded(one).resolve() for one in _as_list(outputs)]
+    if not folders:
+        raise FumoError("Name at least one folder of outputs.")
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        raise FumoError(f"{missing[0]} is not a folder of outputs.")
+    is_one = isinstance(outputs, str | Path)
+    labels, patterns = _labels(folders, names or ["output"] * is_one), _as_list(pattern)
+    if len(patterns) not in (1, len(folders)):
+        raise FumoError(f"Give --pattern once for all methods, or once for each of the {len(folders)}.")
+    if photos and not figure:
+        raise FumoError("--photo can have no effect without --figure. Leave it out.")
+    figure = figure and replaceable(figure, (".png",), is_figure)
+    items = list_items(folders, patterns * (len(folders) // len(patterns)), _as_list(truth))
+    _require_metrics_for(items, rules.learned)
+    places = named_places(items, photos)
 
-    measures: Metrics = {"psnr": partial(psnr, per_channel=protocol != "rgb"), "ssim": ssim}
-    if learned := [name for name in LEARNED_METRICS if name in metrics]:
-        from .learned_metrics import load_metric
-
-        measures |= {name: load_metric(name) for name in learned}
-    score = partial(_score, measures=measures, protocol=protocol, size=size)
-    with ThreadPoolExecutor(1 if learned else thread_count()) as pool:
-        results = list(progress_bar("Scoring", len(entries), over=pool.map(score, entries, files)))
-    _refuse({entry.id: result for entry, result in zip(entries, results, strict=True) if isinstance(result, str)})
-
-    fallback = Path(listing.origin).stem
-    images = [
-        {"id": entry.id, "dataset": _dataset(entry.id) or fallback} | result
-        for entry, result in zip(entries, results, strict=True)
-        if isinstance(result, dict)
-    ]
-    by_dataset = defaultdict(list)
-    for image in images:
-        by_dataset[image["dataset"]].append(image)
-    datasets = {name: _means(members, measures) for name, members in by_dataset.items()}
-    return {"protocol": protocol, "size": size} | _means(images, measures) | {"datasets": datasets, "images": images}
+    scores = _score(items, labels, rules)
+    if figure:
+        write_figure(Path(figure), items, places, scores, rules)
+    header = {"protocol": protocol, "size": rules.size}
+    records = {label: header | _record(items, scores[label], scores.get(INPUT)) for label in labels}
+    compared = {"differences": differences(items, scores)}
+    if is_one:
+        return records[labels[0]] | {"name": labels[0]} | compared
+    return header | {"methods": records} | compared
 
 
-def _refuse(problems: dict[str, str]) -> None:
-    if lines := [f"{name}: {cause}" for name, cause in problems.items()]:
-        raise FumoError(f"{counted(len(lines), 'image')} cannot be scored, so no mean is given:\n{first_few(lines)}")
+def _as_list(some: Any) -> list[Any]:
+    return list(some) if isinstance(some, Sequence) and not isinstance(some, str) else [some]
 
 
-def _dataset(sample_id: str) -> str:
-    """The path up to the folder of mixed images, or in other layouts the first folder."""
-    folders = posixpath.dirname(sample_id).split("/")
-    role = next((place for place, name in enumerate(folders) if folded(name) in MIXED_FOLDERS), 1)
-    return "/".join(folders[:role])
+def _labels(folders: list[Path], names: Sequence[str]) -> list[str]:
+    labels = list(names) or [f"{name}/" if name == INPUT else name for name in distinct_names(folders)]
+    if len({*labels, INPUT}) != len(folders) + 1 or len(labels) != len(folders):
+        raise FumoError(f"Each folder of outputs must be given once, and any --name once for each, other than {INPUT}.")
+    return labels
 
 
-def _score(entry: Entry, file: str, measures: Metrics, protocol: str, size: int | None) -> dict[str, Any] | str:
-    """The output's scores with the input's under `input`, or the cause of failure."""
-    try:
-        truth, mixed, output = (read_image(path) for path in (entry.target or "", entry.mixed, file))
-        shape = fit_short_side(truth.shape[:2], size or "native")
-    except BadInput as error:
-        return str(error)
-    rounded = (shape[0] // 32 * 32, shape[1] // 32 * 32) if protocol == "multiple-of-32" else shape
-    for name, image in (("mixed image", mixed), (f"output {file}", output)):
-        if image.shape[:2] not in (truth.shape[:2], shape, rounded):
-            return f"its {name} is {image.shape[1]}×{image.shape[0]}, and its target {truth.shape[1]}×{truth.shape[0]}"
-    if min(rounded) < SSIM_WINDOW:
-        return "it is too small for SSIM's window"
-    truth, mixed, output = (_at_scoring_size(image, shape, rounded) for image in (truth, mixed, output))
-    ours, theirs = ({name: score(image, truth) for name, score in measures.items()} for image in (output, mixed))
-    return ours | {"capped": int(is_capped(output, truth, protocol != "rgb")), "input": theirs}
+def _require_metrics_for(items: list[Item], learned: list[str]) -> None:
+    if (wild := next((item for item in items if not item.target), None)) and not NEED_NO_TARGET & set(learned):
+        raise FumoError(
+            f"{wild.id} has no target. Name the pairs with --truth, or give --metrics clipiqa,musiq, which need none."
+        )
+    if (idle := set(learned) - NEED_NO_TARGET) and not any(item.target for item in items):
+        raise FumoError(f"{min(idle)} needs targets, and these photos have none.")
 
 
-def _at_scoring_size(image: np.ndarray, shape: tuple[int, int], rounded: tuple[int, int]) -> np.ndarray:
-    if image.shape[:2] == rounded:
-        return image
-    return np.asarray(Image.fromarray(resize(image, shape)).resize(rounded[::-1], Image.Resampling.BICUBIC))
+def _score(items: list[Item], labels: list[str], rules: Protocol) -> dict[str, list[Scores]]:
+    """By method, with the input first if it is known."""
+    rules.load()
+    with ThreadPoolExecutor(1 if rules.learned else thread_count()) as pool:
+        results = list(progress_bar("Scoring", len(items), over=pool.map(rules.score, items)))
+    refuse({item.id: str(one) for item, one in zip(items, results, strict=True) if isinstance(one, BadInput)})
+    inputs = {INPUT: [one[0] for one in results]} if items[0].mixed else {}
+    return inputs | {label: [one[1][place] for one in results] for place, label in enumerate(labels)}
 
 
-def _means(images: list[dict[str, Any]], measures: Metrics) -> dict[str, Any]:
-    def means(rows: list[dict[str, Any]]) -> dict[str, Any]:
-        return {name: float(np.mean([row[name] for row in rows])) for name in measures}
+def _record(items: list[Item], ours: list[Scores], inputs: list[Scores] | None) -> dict[str, Any]:
+    images, by_dataset = [], defaultdict(list)
+    for item, scores, theirs in zip(items, ours, inputs or [{}] * len(items), strict=True):
+        images.append({"id": item.id, "dataset": item.dataset} | scores | {INPUT: _means([theirs])})
+        by_dataset[item.dataset].append(images[-1])
+    datasets = {name: _summary(members) for name, members in by_dataset.items()}
+    return _summary(images) | {"datasets": datasets, "images": images}
 
+
+def _summary(images: list[dict[str, Any]]) -> dict[str, Any]:
     counts = {"count": len(images), "capped": sum(image["capped"] for image in images)}
-    return counts | means(images) | {"input": means([image["input"] for image in images])}
+    return counts | _means(images) | {INPUT: _means([image[INPUT] for image in images])}
+
+
+def _means(rows: list[Scores]) -> dict[str, float]:
+    values = {name: [row[name] for row in rows if name in row] for name in METRICS}
+    return {name: float(np.mean(some)) for name, some in values.items() if some}

@@ -16,6 +16,7 @@ _GAP = 4
 class Panel(NamedTuple):
     image: np.ndarray  # (H, W, 3) uint8
     caption: str
+    name: str = ""  # Under the caption.
 
 
 def draw_grid(columns: Sequence[str], rows: Sequence[Sequence[Panel]], width: int) -> np.ndarray:
@@ -25,7 +26,9 @@ def draw_grid(columns: Sequence[str], rows: Sequence[Sequence[Panel]], width: in
     font = ImageFont.truetype(fonts / "DejaVuSans.ttf", size := max(12, width // 22))
     line = round(1.7 * size)
     heights = [max(1, min(2 * width, round(width * row[0].image.shape[0] / row[0].image.shape[1]))) for row in rows]
-    sheet = Image.new("RGB", (len(columns) * (width + _GAP) + _GAP, line + sum(heights) + len(rows) * line), "white")
+    sheet = Image.new(
+        "RGB", (len(columns) * (width + _GAP) + _GAP, line + sum(heights) + len(rows) * 2 * line), "white"
+    )
     pen = ImageDraw.Draw(sheet)
 
     def write(column: int, top: int, text: str) -> None:
@@ -38,10 +41,11 @@ def draw_grid(columns: Sequence[str], rows: Sequence[Sequence[Panel]], width: in
         write(column, 0, title)
     top = line
     for row, height in zip(rows, heights, strict=True):
-        for column, (image, caption) in enumerate(row):
+        for column, (image, caption, name) in enumerate(row):
             fitting = min(width, max(1, round(height * image.shape[1] / image.shape[0])))
             small = Image.fromarray(resize(np.ascontiguousarray(image), (height, fitting)))
             sheet.paste(small, (_GAP + column * (width + _GAP) + (width - fitting) // 2, top))
             write(column, top + height, caption)
-        top += height + line
+            write(column, top + height + line - size // 3, name)
+        top += height + 2 * line
     return np.asarray(sheet)

@@ -12,8 +12,9 @@ from fumo_priors.interface import log
 from fumo_priors.interface.models import best_device, where
 
 from ..methods.losses import Lpips
+from .metrics import NEED_NO_TARGET
 
-Metric = Callable[[np.ndarray, np.ndarray], float]  # Of an image and its truth, both (H, W, 3) uint8.
+Metric = Callable[[np.ndarray, np.ndarray | None], float]  # Of an image and its truth, both (H, W, 3) uint8.
 
 
 def load_metric(name: str) -> Metric:
@@ -23,9 +24,9 @@ def load_metric(name: str) -> Metric:
     network = Lpips().to(device) if name == "lpips" else _from_pyiqa(name, device)
 
     @torch.no_grad()
-    def metric(image: np.ndarray, truth: np.ndarray) -> float:
-        pair = [torch.tensor(one, device=device).permute(2, 0, 1)[None] / 255 for one in (image, truth)]
-        return float(network(*pair) if name == "lpips" else network(pair[0]))
+    def metric(image: np.ndarray, truth: np.ndarray | None) -> float:
+        images = (image,) if name in NEED_NO_TARGET else (image, truth)
+        return float(network(*(torch.tensor(one, device=device).permute(2, 0, 1)[None] / 255 for one in images)))
 
     return metric
 

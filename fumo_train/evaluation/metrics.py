@@ -1,8 +1,12 @@
-"""PSNR and SSIM of (H, W, 3) uint8 images, as the field computes them."""
+"""The metrics, and PSNR and SSIM of (H, W, 3) uint8 images, as the field computes them."""
 
 import cv2
 import numpy as np
 
+METRICS = {"psnr": 2, "ssim": 3, "lpips": 3, "clipiqa": 3, "musiq": 2}  # The decimals that papers give them.
+LABELS = {name: name.upper() for name in METRICS} | {"clipiqa": "CLIP-IQA"}
+LEARNED, NEED_NO_TARGET, LOWER_IS_BETTER = ("lpips", "clipiqa", "musiq"), {"clipiqa", "musiq"}, {"lpips"}
+INPUT = "input"  # The untouched photo, as a method.
 IDENTICAL_PSNR = 100.0  # In place of infinity, which would swallow a mean.
 SSIM_WINDOW = 7
 _STRIP_PIXELS = 2**16  # So that the sums stay in the cache.

@@ -14,8 +14,15 @@ from ..inference.naming import EXTRAS, Marks, output_stems, without_ending
 PLAIN = "{name}"
 
 
-def find_outputs(entries: list[Entry], folder: Path, pattern: str = PLAIN) -> list[str | BadInput]:
-    """Each sample's file, or why it has none. A result that records its photo is never taken for another's."""
+def outputs_as_photos(folder: Path) -> list[Entry]:
+    entries = pair_folder(folder, unpaired=True, with_outputs=True).entries
+    if not (results := [entry for entry in entries if not _is_extra(without_ending(entry.id))]):
+        raise FumoError(f"{folder} holds no images.")
+    return results
+
+
+def find_outputs(entries: list[Entry], folder: Path, pattern: str, check: bool) -> list[str | BadInput]:
+    """Each sample's file, or why it has none. With `check`, a result that records its photo is never another's."""
     if PLAIN not in pattern:
         raise FumoError(f"--pattern needs {PLAIN} where a photo's name goes, as in '{PLAIN}_output'.")
     available = defaultdict(list)
@@ -24,14 +31,14 @@ def find_outputs(entries: list[Entry], folder: Path, pattern: str = PLAIN) -> li
     photo_of = {file: Marks.read(file).photo for files in available.values() for file in files if Path(file).is_file()}
     results_of = defaultdict(list)
     for name, files in available.items():
-        for file in files if not name.endswith(tuple(f".{extra}" for extra in EXTRAS)) else ():
+        for file in files if not _is_extra(name) else ():
             results_of[photo_of.get(file)].append(file)
-    any_marked, some_names = any(photo_of.values()), list(available)[:200]
+    any_marked, some_names = check and any(photo_of.values()), list(available)[:200]
 
     def find(entry: Entry, name: str) -> str:
         photo = content_hash(read_bytes(entry.mixed)) if any_marked else ""
         named = available.get(name, [])
-        files = [file for file in named if photo_of.get(file) in ("", photo)]
+        files = [file for file in named if not check or photo_of.get(file) in ("", photo)]
         # `remove A B` puts each source's name before the names that they share.
         if not files and photo and pattern == PLAIN:
             files = results_of[photo]
@@ -71,6 +78,10 @@ def _names(entries: list[Entry], pattern: str, available: set[str]) -> list[str]
     ]
     best = max(spellings, key=lambda names: sum(name in available for name in names))
     return best if available & set(best) else spellings[-1]
+
+
+def _is_extra(name: str) -> bool:
+    return name.endswith(tuple(f".{extra}" for extra in EXTRAS))
 
 
 def _extends(longer: str, name: str) -> bool:

@@ -1,45 +1,71 @@
-"""Scores as text and as CSV."""
+"""One method's scores, as text and as CSV."""
 
 import csv
 import io
 from typing import Any
 
-from .metrics import IDENTICAL_PSNR
+from .metrics import IDENTICAL_PSNR, INPUT, METRICS
+
+
+def methods_in(scores: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each method's record, from either form of `evaluate`'s result."""
+    return scores["methods"] if "methods" in scores else {scores["name"]: scores}
+
+
+def heading(scores: dict[str, Any]) -> str:
+    size = scores["size"]
+    at_size = " at the published size" if size == "published" else f" at short side {size}" if size else ""
+    return f"Protocol: {scores['protocol']}{at_size}"
+
+
+def capped_notes(scores: dict[str, Any]) -> list[str]:
+    return [
+        f"{one['capped']:,} of the {one['count']:,} PSNR scores{f' of {name}' * ('methods' in scores)} were capped at "
+        f"{IDENTICAL_PSNR:g} dB, as the output equals its target. That lifts the mean."
+        for name, one in methods_in(scores).items()
+        if one["capped"]
+    ]
+
+
+def aligned(rows: list[list[str]], left: int) -> list[str]:
+    """The first `left` columns are flush left, and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = ([*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])] for row in rows)
+    return ["  ".join(row).rstrip() for row in padded]
 
 
 def as_table(scores: dict[str, Any], per_image: bool) -> str:
-    rows = _rows(scores, per_image)
-    rows[1:] = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows[1:]]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    at_size = f" at short side {scores['size']}" if scores["size"] else ""
-    if capped := scores["capped"]:
-        lines.append(
-            f"{capped:,} of the {scores['count']:,} PSNR scores were capped at {IDENTICAL_PSNR:g} dB, as the output "
-            "equals its target. That lifts the mean."
-        )
-    return "\n".join([f"Protocol: {scores['protocol']}{at_size}", *lines])
+    lines = [heading(scores)]
+    for name, record in methods_in(scores).items():
+        rows = _rows(record, per_image)
+        cells = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row[1:-1]] for row in rows]
+        lines += [*(["", name] if "methods" in scores else []), *aligned(cells, left=1)]
+    return "\n".join([*lines, *capped_notes(scores)])
 
 
 def as_csv(scores: dict[str, Any]) -> str:
-    """A row for each image, each dataset and the whole."""
-    header, *rows = _rows(scores, per_image=True)
-    levels = ["image"] * scores["count"] + ["dataset"] * len(scores["datasets"]) + ["all"]
-    records, text = [*scores["images"], *scores["datasets"].values(), scores], io.StringIO()
+    """A row for each image, each dataset and the whole. Several methods get a last column with their names."""
+    text, several = io.StringIO(), "methods" in scores
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["protocol", "level", *header, "capped"])
-    for level, (name, *figures), one in zip(levels, rows, records, strict=True):
-        # A spreadsheet would run a name that begins like a formula.
-        guarded = "'" * (name.lstrip()[:1] in tuple("=+-@")) + name
-        writer.writerow([scores["protocol"], level, guarded, *figures, one["capped"]])
+    for number, (method, record) in enumerate(methods_in(scores).items()):
+        header, *rows = _rows(record, per_image=True)
+        writer.writerows([] if number else [["protocol", *header, *["method"] * several]])
+        for level, name, *figures in rows:
+            writer.writerow([scores["protocol"], level, _as_text(name), *figures, *[_as_text(method)] * several])
     return text.getvalue()
 
 
-def _rows(scores: dict[str, Any], per_image: bool) -> list[list[Any]]:
-    named = [(image["id"], image) for image in scores["images"] if per_image]
-    named += [*scores["datasets"].items(), ("all", scores)]
-    names = list(scores["input"])
-    return [["name", "count", *(column for name in names for column in (name, f"input_{name}"))]] + [
-        [label, one.get("count", 1), *(figure for name in names for figure in (one[name], one["input"][name]))]
-        for label, one in named
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a name that begins like a formula."""
+    return "'" * (name.lstrip()[:1] in tuple("=+-@")) + name
+
+
+def _rows(record: dict[str, Any], per_image: bool) -> list[list[Any]]:
+    named = [("image", image["id"], image) for image in record["images"] if per_image]
+    named += [("dataset", name, one) for name, one in record["datasets"].items()] + [("all", "all", record)]
+    columns = [(whose, name) for name in METRICS if name in record for whose in ("", INPUT) if record.get(whose, True)]
+    header = ["level", "name", "count", *("_".join(filter(None, column)) for column in columns), "capped"]
+    return [header] + [
+        [level, label, one.get("count", 1), *(one.get(whose, one).get(n, "") for whose, n in columns), one["capped"]]
+        for level, label, one in named
     ]

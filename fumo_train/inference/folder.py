@@ -83,6 +83,7 @@ def remove(
     precision: str = "auto",
     overwrite: bool = False,
     plugin: str | Path | None = None,
+    scorer: str | Path | None = None,
 ) -> RemovalResult:
     """Write `output/<relative name>.png` for each photo, with the run `model`, or continue doing so.
 
@@ -93,12 +94,17 @@ def remove(
     folder = local_output(output)
     if not isinstance(remover := model, Remover):
         remover = Remover(
-            remover, size=size, backend=backend, server=server, config=config, precision=precision, plugin=plugin
+            remover,
+            size=size,
+            backend=backend,
+            server=server,
+            config=config,
+            precision=precision,
+            plugin=plugin,
+            scorer=scorer,
         )
-    elif size or backend or server or config or plugin or precision != "auto":
-        raise FumoError(
-            "A `Remover` brings its own size, backend, server, config, precision and plugin. Give them to it."
-        )
+    elif size or backend or server or config or plugin or scorer or precision != "auto":
+        raise FumoError("A `Remover` brings its own size, backend, server, config, precision, plugin and scorer.")
     if coarse and not remover.method_type.first_stage:
         raise FumoError(f"--coarse saves a first stage, which a {remover.description.kind} run does not have.")
     if priors and not remover.needs_priors:
@@ -107,8 +113,9 @@ def remove(
     photos, failures = list_photos(sources, folder, clean=False)
     if inside := [photo.path for photo in photos if Path(photo.path).resolve().is_relative_to(folder)]:
         raise FumoError(f"{inside[0]} lies in the output folder, where it could be overwritten. Name another.")
-    maps = fingerprint(remover.scorer.settings.maps)
-    settings = {"weights": remover.weights_hash, "strength": strength, "maps": maps}
+    maps = "published" if remover.as_published else fingerprint(remover.scorer.settings.maps.essentials())
+    settings = {"weights": remover.weights.hash, "strength": strength, "maps": maps}
+    variant = remover.scorer.variant_of(stored) if remover.needs_priors else None
     claim_folder(folder, _RECORD, {"format": 1} | settings)
 
     with sole_writer(folder):
@@ -118,7 +125,7 @@ def remove(
             results[photo.id] = folder / f"{stem}.png"
             files = {"result": results[photo.id]} | {name: folder / f"{stem}.{name}.png" for name in extras}
             made_from = (stored and stored.key(photo.hash)) or f"{photo.hash}//"
-            task = _Task(photo, files, Marks(fingerprint(settings, made_from), photo.hash))
+            task = _Task(photo, files, Marks(fingerprint(settings, made_from, *filter(None, [variant])), photo.hash))
             try:
                 if photo.hash and task.is_pending(overwrite):
                     pending.append(task)
@@ -178,4 +185,4 @@ class _Job:
             panels = [prepared.photo, pictures["result"], *estimates]
             pictures["compare"] = np.hstack([resize(np.ascontiguousarray(panel), size) for panel in panels])
         for name, file in task.files.items():
-            write_whole(file, png_like(original, pictures[name], task.marks.as_text()))
+            write_whole(file, png_like(original, pictures[name], task.marks.as_text(), name != "compare"))

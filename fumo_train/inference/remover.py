@@ -15,28 +15,25 @@ from fumo_priors.interface import (
     option_tables,
     read_config,
     read_image,
-    weights_file,
-    weights_hash,
 )
 from fumo_priors.interface.models import Prior, RunScorer, best_device, out_of_memory_means, where
 
 from ..data.augment import Example
 from ..methods.base import Method
 from ..methods.registry import find_method
-from ..runs.checkpoint import load_method
-from ..runs.description import describe
+from ..runs.weights import open_weights
 from .full_resolution import carry
-from .restore import Prepared, prepare, restore, working_maps
+from .restore import Prepared, prepare, prepare_as_published, restore, restore_as_published, working_maps
 
 Photo = np.ndarray | str | Path
 
 
 class Remover:
-    """Removes reflections with a run: its folder, or one of its weights files.
+    """Removes reflections with a run, given by its folder, a weights file or a hub id, or with published weights.
 
     `size` is the short side that the models work at, by default the one that they were trained at. `backend`,
     `server` and `config` say how to run the run's scorer, as they do for `precompute`. `plugin` is the file with the
-    run's method, if that is neither fumo's nor installed.
+    run's method, if that is neither fumo's nor installed. `scorer` names another one than the run's.
     """
 
     def __init__(
@@ -49,19 +46,25 @@ class Remover:
         config: str | Path | Tables | None = None,
         precision: str = "auto",
         plugin: str | Path | None = None,
+        scorer: str | Path | None = None,
     ) -> None:
         if precision not in ("auto", "bfloat16", "float32"):
             raise FumoError(f"--precision takes auto, bfloat16 or float32, not {precision!r}.")
-        self.file, self.precision = weights_file(run), precision
-        self.description = description = describe(self.file)
+        self.weights, self.precision = open_weights(run), precision
+        self.description = description = self.weights.description
         self.method_type = find_method(description.kind, plugin)
         if not self.method_type.removes:
             raise FumoError(f"{run} is a {description.kind} run, which removes nothing.")
+        self.as_published = self.weights.published if size == "published" else None
+        if size == "published" and not self.as_published:
+            raise FumoError(f"--size published is for weights as their authors published them, and {run} is a run.")
+        log.info(f"Weights: {self.weights}.")
         self.needs_priors = self.method_type.reads_priors()
-        options = [read_config(config), option_tables(size, server, backend=backend)]
-        maps = working_maps(description.maps, description.data)
-        self.scorer = RunScorer(description.scorer, maps, options, self.file.parent, self.needs_priors)
-        log.info(f"Weights: {self.file} ({description.kind}, step {description.step:,} of {description.loop.steps:,}).")
+        options = [read_config(config), option_tables(None if self.as_published else size, server, backend=backend)]
+        maps, home = working_maps(description.maps, description.data), self.weights.path.parent
+        self.scorer = RunScorer(
+            description.scorer, maps, options, home, self.needs_priors, str(scorer) if scorer else None
+        )
 
     def __call__(self, photo: Photo, strength: float = 1.0) -> np.ndarray:
         """(H, W, 3) uint8 RGB, from such an array or from a file. `strength` 0 is the photo, 1 the result."""
@@ -80,20 +83,20 @@ class Remover:
     @cached_property
     def method(self) -> Method:
         log.info(f"Removing {where(best_device(), self.precision)}.")
-        method = load_method(self.file, self.method_type)
+        method = self.weights.load(self.method_type)
         method.place_on(best_device())
         return method.eval()
 
-    @cached_property
-    def weights_hash(self) -> str:
-        return weights_hash(self.file)
-
     def prepare(self, photo: np.ndarray, prior: Prior | None) -> Prepared:
+        if self.as_published:
+            return prepare_as_published(photo, prior, self.scorer.settings.maps, self.as_published)
         return prepare(photo, prior, self.scorer.settings.maps)
 
     def restore(self, prepared: Prepared) -> Example:
         """The network's outputs at the working size, as (h, w, C) float32 in [0, 1]."""
         with out_of_memory_means("Free the GPU of other jobs, or take the priors from a store with --priors."):
+            if self.as_published:
+                return restore_as_published(self.method, prepared.inputs, self.precision, self.as_published)
             return restore(self.method, prepared.inputs, self.precision)
 
 

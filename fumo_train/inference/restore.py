@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from fumo_priors import FumoError
 from fumo_priors.interface import MapSettings, fit_short_side, resize
 from fumo_priors.interface.models import Prior, prior_maps, uses_bfloat16
 
 from ..data.augment import Example
 from ..data.loader import collate
 from ..methods.base import Method
-from ..methods.inputs import Images, model_inputs, named_outputs
+from ..methods.inputs import Images, model_inputs, run_padded
+from ..methods.published import Published
 from ..settings import DataSettings
 
 _TILE_IN_CROPS = 2  # A tile's area in training crops, so that an ordinary photo is one tile.
@@ -65,7 +64,7 @@ def restore(method: Method, images: Example, precision: str) -> Example:
     """The one pad, tile, run, clamp and unpad wrapper, from `prepare`'s inputs to (H, W, C) float32 in [0, 1]."""
     model = method.network
     device = next(model.parameters()).device
-    inputs = model_inputs(method.laid_out({name: image.to(device) for name, image in collate([images]).items()}))
+    inputs = model_inputs(_as_batch(method, images))
     height, width = images["mixed"].shape[:2]
     # A model that trained on many scales sees a photo whole at its working size.
     crop = max(method.data.crop or 0, method.data.usual_side or 0) if method.tiled else max(height, width)
@@ -77,13 +76,35 @@ def restore(method: Method, images: Example, precision: str) -> Example:
     spans = (_spans(side, limit, crop // 4) for side, limit in zip((height, width), limits, strict=True))
     for (rows, down), (columns, across) in itertools.product(*spans):
         with autocast(device, precision):
-            outputs = _run_padded(model, {name: image[..., rows, columns] for name, image in inputs.items()})
+            outputs = run_padded(model, {name: image[..., rows, columns] for name, image in inputs.items()})
         weight = (down[:, None] * across).to(device)
         for name, output in outputs.items():
             if name not in totals:
                 totals[name] = torch.zeros(output.shape[1], height, width, device=device)
             totals[name][:, rows, columns] += output[0] * weight
-    return {name: total.clamp_(0, 1).permute(1, 2, 0).contiguous().cpu().numpy() for name, total in totals.items()}
+    return {name: _as_array(total) for name, total in totals.items()}
+
+
+def prepare_as_published(photo: np.ndarray, prior: Prior | None, maps: MapSettings, published: Published) -> Prepared:
+    intensity = None if prior is None else prior_maps(photo, photo, prior, maps)["intensity"][..., 0]
+    photo, priors = published.shrink(photo, intensity)
+    return Prepared(photo, photo, {"mixed": photo / np.float32(255)} | priors)
+
+
+@torch.no_grad()
+def restore_as_published(method: Method, images: Example, precision: str, published: Published) -> Example:
+    batch = _as_batch(method, images)
+    with autocast(batch["mixed"].device, precision):
+        return {name: _as_array(image[0]) for name, image in published.run(method.network, batch).items()}
+
+
+def _as_batch(method: Method, images: Example) -> Images:
+    device = next(method.network.parameters()).device
+    return method.laid_out({name: image.to(device) for name, image in collate([images]).items()})
+
+
+def _as_array(image: Tensor) -> np.ndarray:
+    return image.float().clamp(0, 1).permute(1, 2, 0).contiguous().cpu().numpy()
 
 
 def to_uint8(image: np.ndarray) -> np.ndarray:
@@ -102,19 +123,3 @@ def _spans(side: int, limit: int, overlap: int) -> list[tuple[slice, Tensor]]:
     for place in places:
         total[place] += fade
     return [(place, fade / total[place]) for place in places]
-
-
-def _run_padded(model: nn.Module, inputs: Images) -> Images:
-    (height, width), multiple = inputs["mixed"].shape[2:], getattr(model, "multiple", 1)
-    # At least two cells at the coarsest level, since a norm needs more than one.
-    below, right = (max(2 * multiple - side, -side % multiple) for side in (height, width))
-    padded = {name: F.pad(image, (0, right, 0, below), mode="replicate") for name, image in inputs.items()}
-    # A network may give its losses other things too, such as features.
-    images = {name: one for name, one in named_outputs(model(padded)).items() if _is_like(one, padded["mixed"])}
-    if "result" not in images or images["result"].shape[1] != 3:
-        raise FumoError("A network must give a `result` with the shape of `mixed`. Does it lack a `multiple`?")
-    return {name: image[..., :height, :width] for name, image in images.items()}
-
-
-def _is_like(output: object, image: Tensor) -> bool:
-    return isinstance(output, Tensor) and output.shape[2:] == image.shape[2:]

@@ -19,6 +19,7 @@ from ..data.loader import Batch
 from ..data.stores import require_paired, require_same_priors
 from ..settings import SHORT_RUN, TrainSettings
 from .inputs import Images, run_network
+from .published import Published
 
 Validation = tuple[dict[str, float], np.ndarray | None]  # Figures by name, and an (H, W, 3) uint8 picture.
 
@@ -55,6 +56,11 @@ class Method(nn.Module):
     @classmethod
     def reads_priors(cls) -> bool:
         return bool(PRIORS & set(cls.reads))
+
+    @classmethod
+    def published(cls, path: Path) -> Published | None:
+        """If `path` has weights for this method in its authors' own layout."""
+        return None
 
     def agrees_with(self, other: "Method", *names: str) -> bool:
         return all(getattr(self.settings, name) == getattr(other.settings, name) for name in names)

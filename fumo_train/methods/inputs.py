@@ -1,7 +1,9 @@
 """The one way from a batch to a network's inputs, and from its outputs to images by name."""
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from fumo_priors import FumoError
 from fumo_priors.interface import high_frequency
 
 Images = dict[str, Tensor]  # By name, each (B, C, H, W).
@@ -26,3 +28,19 @@ def run_network(network: nn.Module, images: Images) -> Images:
 def named_outputs(outputs: Images | Tensor) -> Images:
     """In [0, 1] before clamping: `result`, and whatever else the network estimates."""
     return {"result": outputs} if isinstance(outputs, Tensor) else outputs
+
+
+def run_padded(model: nn.Module, inputs: Images) -> Images:
+    (height, width), multiple = inputs["mixed"].shape[2:], getattr(model, "multiple", 1)
+    # At least two cells at the coarsest level, since a norm needs more than one.
+    below, right = (max(2 * multiple - side, -side % multiple) for side in (height, width))
+    padded = {name: F.pad(image, (0, right, 0, below), mode="replicate") for name, image in inputs.items()}
+    # A network may give its losses other things too, such as features.
+    images = {name: one for name, one in named_outputs(model(padded)).items() if _is_like(one, padded["mixed"])}
+    if "result" not in images or images["result"].shape[1] != 3:
+        raise FumoError("A network must give a `result` with the shape of `mixed`. Does it lack a `multiple`?")
+    return {name: image[..., :height, :width] for name, image in images.items()}
+
+
+def _is_like(output: object, image: Tensor) -> bool:
+    return isinstance(output, Tensor) and output.shape[2:] == image.shape[2:]

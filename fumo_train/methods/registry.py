@@ -60,6 +60,11 @@ def find_method(name: str, plugin: str | Path | None = None) -> type[Method]:
     return _METHODS[name]
 
 
+def our_methods() -> list[type[Method]]:
+    _import_ours()
+    return list(filter(_is_ours, _METHODS.values()))
+
+
 def _is_ours(method: type[Method]) -> bool:
     return method.__module__.startswith(f"{__package__}.")
 

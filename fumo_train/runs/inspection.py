@@ -66,7 +66,8 @@ def _facts(run: dict[str, Any]) -> dict[tuple[int, str], str]:
         "stores": ", ".join(map(store_label, run["stores"])),
         "validated on": run["validation_store"] and store_label(run["validation_store"]),
         "priors": f"{run['scorer']} at size {run['size']}",
-        "started from": run["init"] and "{name} at step {step:,}".format(**run["init"]),
+        "started from": run["init"]
+        and ("{name} at step {step:,}" if run["init"]["step"] else "{name}").format(**run["init"]),
         "skipped steps": run["skipped"] and f"{len(run['skipped']):,}",
         "earlier rates": ", ".join(f"{rate:g} to step {step:,}" for step, rate in run["earlier_rates"]),
     }

@@ -19,16 +19,15 @@ from fumo_priors.interface import (
     local_output,
     log,
     sole_writer,
-    weights_file,
-    weights_hash,
 )
-from fumo_priors.interface.models import keep_scorer, out_of_memory_means, where
+from fumo_priors.interface.models import keep_scorer, kind_of, out_of_memory_means, where
 
 from ..data.stores import as_paths, describe_store, open_complete
 from ..methods.base import Method
 from ..methods.registry import find_method
-from ..runs.checkpoint import load_method, load_network
+from ..runs.checkpoint import load_network
 from ..runs.description import RECORD, Description, describe
+from ..runs.weights import Weights, open_weights
 from ..settings import as_tables
 from . import checks
 from .configure import configure, processes
@@ -80,9 +79,9 @@ def train(
         raise FumoError(f"`train {kind}` takes no --coarse.")
     if method_type.first_stage and not (coarse or earlier or init):
         raise FumoError(f"`train {kind}` needs --coarse RUN.")
-    origin = describe(weights_file(init)) if init else None
-    if origin and origin.kind != kind:
-        raise FumoError(f"--init needs a {kind} run, and {init} is a {origin.kind} run.")
+    first = open_weights(coarse, method_type.first_stage, "--coarse") if coarse else None
+    source = open_weights(init, kind, "--init") if init else None
+    origin = source.description if source else None
     known = earlier or origin
     preset = preset or (known.preset if known else next(iter(method_type.presets)))
     options: Tables = {
@@ -98,22 +97,16 @@ def train(
     if method.held_out and not (allow_overlap or earlier):
         checks.require_no_overlap(method.stores, method.held_out)
 
-    description = _describe(method, preset, coarse)
-    if init and origin:
-        file = weights_file(init)
-        name = file.parent.name if file.name == LATEST else f"{file.parent.name}/{file.name}"
-        description.init = {"name": name, "step": origin.step, "weights": weights_hash(file)}
-        description.coarse_hash = description.coarse_hash or origin.coarse_hash
-        log.info(f"Fine-tuning from {file}, step {origin.step:,}.")
+    description = _describe(method, preset, first, source)
     if earlier:
         description = _continued(run, earlier, description)
     if description.step < method.loop.steps:
         with out_of_memory_means("Set gradient_checkpointing under [train], or lower the batch or the crop."):
-            _run(method, description, run, coarse, init)
+            _run(method, description, run, first, source)
     return TrainResult(run, description.step, method.loop.steps, description.validation, len(description.skipped))
 
 
-def _describe(method: Method, preset: str, coarse: str | Path | None) -> Description:
+def _describe(method: Method, preset: str, first: Weights | None, source: Weights | None) -> Description:
     store, loop = method.stores[0], method.loop
     description = Description(
         kind=method.name,
@@ -125,14 +118,20 @@ def _describe(method: Method, preset: str, coarse: str | Path | None) -> Descrip
         maps=store.maps,
         examples_per_step=loop.batch * loop.accumulation * processes(),
     )
-    if coarse:
-        first = describe(file := weights_file(coarse))
-        if first.kind != method.first_stage:
-            raise FumoError(f"--coarse needs a {method.first_stage} run, and {coarse} is a {first.kind} run.")
-        if first.stores[0]["maps"] != store.maps_fingerprint:
-            raise FumoError(f"{coarse} was trained on priors from another scorer or other map settings.")
-        log.info(f"Coarse weights: {file}, step {first.step:,} of {first.loop.steps:,}.")
-        description.coarse_hash = weights_hash(file)
+    if source:
+        log.info(f"Fine-tuning from {source}.")
+        description.init = {"name": source.name, "step": source.description.step, "weights": source.hash}
+        description.coarse_hash = source.description.coarse_hash
+    if first:
+        if not first.published and first.description.stores[0]["maps"] != store.maps_fingerprint:
+            raise FumoError(f"{first.name} was trained on priors from another scorer or other map settings.")
+        log.info(f"Coarse weights: {first}.")
+        description.coarse_hash = first.hash
+    learnt_from = {one.description.maps.boost_rule for one in (first, source) if one and method.reads_priors()}
+    if kind_of(store.identity).gives_boxes and (rules := learnt_from - {store.maps.boost_rule}):
+        log.warning(
+            f'Those weights learnt from boost_rule = "{min(rules)}" under [maps], and these stores have another.'
+        )
     return description
 
 
@@ -144,9 +143,7 @@ def _continued(run: Path, earlier: Description, now: Description) -> Description
     return replace(earlier, settings=now.settings, earlier_rates=earlier.earlier_rates + left)
 
 
-def _run(
-    method: Method, description: Description, run: Path, coarse: str | Path | None, init: str | Path | None
-) -> None:
+def _run(method: Method, description: Description, run: Path, first: Weights | None, source: Weights | None) -> None:
     accelerator, loop = make_accelerator(), method.loop
     is_main = accelerator.is_main_process
     log.info(
@@ -163,11 +160,9 @@ def _run(
             if description.step:
                 method.network = load_network(method, run / LATEST)
             else:
-                if coarse:
-                    method.take_first_stage(load_method(weights_file(coarse)).network)
-                source = load_method(weights_file(init), type(method)) if init else None
-                method.network = method.fine_tune(source) if source else method.build()
-                del source
+                if first:
+                    method.take_first_stage(first.load().network)
+                method.network = method.fine_tune(source.load(type(method))) if source else method.build()
             method.prepare(run / _CACHE)
         multiple, crop = getattr(method.network, "multiple", 1), method.data.crop
         if crop and (crop % multiple or crop < 2 * multiple):

@@ -28,7 +28,7 @@ def validate_removal(method: Method) -> Validation:
             ours, _, theirs, _ = figures[-1]
             columns = ["input", *outputs, "result", "target"]
             estimates = [Panel(to_uint8(one), "") for one in outputs.values()]
-            scored = [Panel(sample.mixed, f"{theirs:.2f} dB"), *estimates, Panel(result, f"{ours:.2f} dB")]
-            rows.append([*scored, Panel(sample.target, sample.id)])
+            scored = [Panel(sample.mixed, f"{theirs:.2f} dB", sample.id), *estimates, Panel(result, f"{ours:.2f} dB")]
+            rows.append([*scored, Panel(sample.target, "")])
     names = ("psnr", "ssim", "input_psnr", "input_ssim")
     return dict(zip(names, np.mean(figures, axis=0).tolist(), strict=True)), draw_grid(columns, rows, _GRID_WIDTH)

@@ -9,6 +9,7 @@ from PIL import Image
 from qwen_vl_utils import smart_resize
 
 from ...errors import BadInput
+from ...images.pixels import resample
 from ...priors.evidence import BoxQuery, Evidence
 from ...priors.patches import cut_patch
 from ...settings import LABELS, ScorerIdentity, Shape
@@ -80,7 +81,7 @@ class VlmScorer:
         """Resized as Qwen's own tools do, so that no backend resizes it again in its own way."""
         height, width = (max(side, max(image.shape[:2]) // _LONGEST_STRIP) for side in image.shape[:2])
         size = smart_resize(height, width, side_multiple(self._family), max_pixels=max_pixels)
-        return np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling.BICUBIC))
+        return resample(image, size, Image.Resampling.BICUBIC)
 
 
 def _checked_logits(answer: Answer) -> Answer:

@@ -1,5 +1,7 @@
 """The coarse model before training: on Stable Diffusion's weights, or small and on none."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +9,10 @@ import httpx
 import torch
 from accelerate import init_empty_weights
 from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
+from diffusers.utils import logging as diffusers_logging
 from huggingface_hub import hf_hub_download
 from transformers import CLIPTextModel, CLIPTokenizer
+from transformers.utils import logging as transformers_logging
 
 from fumo_priors import FumoError
 from fumo_priors.interface import expanded
@@ -39,8 +43,10 @@ def new_coarse_model(settings: CoarseSettings) -> CoarseModel:
     return model
 
 
-def assemble(unet: Any, vae: Any, prompt: torch.Tensor, scheduler: Any, settings: CoarseSettings) -> CoarseModel:
-    """The ControlNet starts as a copy of the U-Net's encoder. `prompt` is (1, tokens, width)."""
+def assemble(
+    unet: Any, vae: Any, prompt: torch.Tensor, scheduler: Any, settings: CoarseSettings, control: Any = None
+) -> CoarseModel:
+    """Without the state `control`, the ControlNet is a copy of the U-Net's encoder. `prompt` is (1, tokens, width)."""
     alphas = scheduler.alphas_cumprod
     shape = (prompt.shape[1], prompt.shape[2])
     config = CoarseConfig(_config(unet), vae and _config(vae), shape, len(alphas), settings.gate, settings.beta_max)
@@ -48,10 +54,32 @@ def assemble(unet: Any, vae: Any, prompt: torch.Tensor, scheduler: Any, settings
         model = CoarseModel(config)
     ours = unet.state_dict()
     state = {"prompt": prompt, "alphas_cumprod": alphas} | {f"unet.{name}": value for name, value in ours.items()}
-    state |= {f"control.{name}": ours[name].clone() for name in model.control.state_dict()}
+    control = control or {name: ours[name].clone() for name in model.control.state_dict()}
+    state |= {f"control.{name}": value for name, value in control.items()}
     state |= {f"autoencoder.vae.{name}": value for name, value in (vae.state_dict() if vae else {}).items()}
     model.load_state_dict(state, assign=True)
     return model
+
+
+@torch.no_grad()
+def encode_prompt(prompt: str, tokenizer: Any, text_encoder: Any) -> torch.Tensor:
+    length = text_encoder.config.max_position_embeddings
+    tokens = tokenizer(prompt, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    return text_encoder(tokens.input_ids)[0]
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """For a caller that checks the keys itself."""
+    levels = {library: library.get_verbosity() for library in (diffusers_logging, transformers_logging)}
+    transformers_logging.disable_progress_bar()
+    for library in levels:
+        library.set_verbosity_error()
+    try:
+        yield
+    finally:
+        for library, level in levels.items():
+            library.set_verbosity(level)
 
 
 def _config(network: Any) -> dict[str, Any]:
@@ -72,10 +100,7 @@ def _stable_diffusion_parts(base: str, commit: str | None, prompt: str) -> tuple
     unet, vae = load(UNet2DConditionModel, "unet"), load(AutoencoderKL, "vae")
     if unet.config.addition_embed_type or unet.config.in_channels != vae.config.latent_channels:
         raise FumoError(f"{base} is not a Stable Diffusion 1 or 2 text-to-image model.")
-    length = text_encoder.config.max_position_embeddings
-    tokens = tokenizer(prompt, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-    with torch.no_grad():
-        return unet, vae, text_encoder(tokens.input_ids)[0], scheduler
+    return unet, vae, encode_prompt(prompt, tokenizer, text_encoder), scheduler
 
 
 def _small_parts(settings: CoarseSettings) -> tuple[Any, None, torch.Tensor, Any]:

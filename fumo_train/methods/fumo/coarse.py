@@ -1,5 +1,6 @@
 """`train coarse`: the one-step latent loss, under a gate that opens as training goes on."""
 
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -14,7 +15,9 @@ from ...data.loader import Batch
 from ...settings import LEVELS, PAPER_JITTER, SHORT_RUN, Share, Weight
 from ..base import Method
 from ..inputs import model_inputs
+from ..published import Published
 from ..registry import register
+from .published import is_published, published_coarse
 
 GateMode = Literal["both", "intensity", "high_frequency", "none"]
 FIXED_AUTOENCODER = "none"  # As a base: no Stable Diffusion, but a small U-Net and a fixed autoencoder.
@@ -39,6 +42,13 @@ def beta_at(step: int, steps: int, settings: CoarseSettings) -> float:
     return settings.beta_max * max(0.0, (step / steps - settings.beta_warmup) / (1 - settings.beta_warmup))
 
 
+def rebuild_coarse(config: Any) -> nn.Module:
+    from .denoiser import CoarseConfig, CoarseModel
+
+    with init_empty_weights():
+        return CoarseModel(msgspec.convert(config, CoarseConfig))
+
+
 @register
 class Coarse(Method):
     name, Settings = "coarse", CoarseSettings
@@ -52,6 +62,10 @@ class Coarse(Method):
             "coarse": {"base": FIXED_AUTOENCODER, "timesteps": 10, "zero_input": 0.9},
         },
     }
+
+    @classmethod
+    def published(cls, path: Path) -> Published | None:
+        return published_coarse(path) if is_published(path) else None
 
     def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:
         if self.settings.base == FIXED_AUTOENCODER:
@@ -71,10 +85,7 @@ class Coarse(Method):
         return new_coarse_model(self.settings)
 
     def rebuild(self, config: Any) -> nn.Module:
-        from .denoiser import CoarseConfig, CoarseModel
-
-        with init_empty_weights():
-            return CoarseModel(msgspec.convert(config, CoarseConfig))
+        return rebuild_coarse(config)
 
     def fine_tune(self, earlier: Method) -> nn.Module:
         network: Any = earlier.network if self.agrees_with(earlier, "widths") else super().fine_tune(earlier)

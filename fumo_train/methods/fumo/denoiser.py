@@ -75,7 +75,10 @@ class CoarseModel(nn.Module):
         for block in self.unet.up_blocks:
             count = len(block.resnets)
             skips, ours = skips[:-count], tuple(skips[-count:])
-            state = block(state, res_hidden_states_tuple=ours, temb=time, **self._attention_to(block, state))
+            # A side that was odd on the way down does not simply double on the way up.
+            is_odd = skips and any(side % 2 for side in skips[-1].shape[2:])
+            size = skips[-1].shape[2:] if is_odd else None
+            state = block(state, ours, temb=time, upsample_size=size, **self._attention_to(block, state))
         return self.unet.conv_out(self.unet.conv_act(self.unet.conv_norm_out(state))).float()
 
     def enable_gradient_checkpointing(self) -> None:

@@ -8,15 +8,17 @@ from accelerate import init_empty_weights
 from msgspec import Meta
 from torch import Tensor, nn
 
-from fumo_priors.interface import Table
+from fumo_priors.interface import Table, Tables
 
 from ...data.loader import Batch
 from ...settings import LEVELS, SHORT_RUN, Depth, Weight
 from ..base import Method, with_weights_of
 from ..inputs import Images
 from ..losses import Lpips, decibels, l1, sobel
+from ..published import Published
 from ..registry import register
 from .coarse import PAPER_STEP
+from .published import is_published, published_refine
 
 
 class RefineSettings(Table, frozen=True):
@@ -40,16 +42,21 @@ _SMALL = {"width": 16, "encoder_blocks": [1, 1, 2], "decoder_blocks": [1, 1, 1],
 
 @register
 class Refine(Method):
-    name, Settings, first_stage = "refine", RefineSettings, "coarse"
+    name, first_stage = "refine", "coarse"
+    Settings: ClassVar[type[Table]] = RefineSettings
     tiled = channels_last = uses_all_parameters = True
     reads = ("intensity", "residual")
-    presets: ClassVar = {
+    presets: ClassVar[dict[str, Tables]] = {
         "paper": {"train": PAPER_STEP | _PAPER, "data": {"crop": 768}},
         "small": {
             "train": SHORT_RUN | {"steps": 9000, "batch": 4, "learning_rate": 2e-3, "weight_decay": 1e-4},
             "refine": _SMALL,
         },
     }
+
+    @classmethod
+    def published(cls, path: Path) -> Published | None:
+        return published_refine(path) if is_published(path) else None
 
     def take_first_stage(self, network: nn.Module) -> None:
         self.network = network

@@ -17,6 +17,7 @@ class RefinerConfig(Struct):
     encoder_blocks: tuple[int, ...]
     middle_blocks: int
     decoder_blocks: tuple[int, ...]
+    mixes_input: bool = False  # As the authors' does: it corrects a mix of all its inputs, not the coarse result.
 
 
 class Block(nn.Module):
@@ -46,8 +47,14 @@ class Block(nn.Module):
 
 
 class Refiner(nn.Module):
-    def __init__(self, width: int, encoder: tuple[int, ...], middle: int, decoder: tuple[int, ...]) -> None:
+    def __init__(self, config: RefinerConfig) -> None:
         super().__init__()
+        width, encoder, middle, decoder = (
+            config.width,
+            config.encoder_blocks,
+            config.middle_blocks,
+            config.decoder_blocks,
+        )
         widths = [width * 2**level for level in range(len(encoder))]
         self.intro = nn.Conv2d(10, width, 3, padding=1)
         self.encoder = nn.ModuleList(map(_blocks, widths, encoder))
@@ -58,6 +65,7 @@ class Refiner(nn.Module):
         )
         self.decoder = nn.ModuleList(map(_blocks, widths[::-1], decoder))
         self.head = nn.Conv2d(width, 3, 3, padding=1)
+        self.mix = nn.Conv2d(10, 3, 1, bias=False) if config.mixes_input else None
         for parameter in self.head.parameters():  # So that it starts as the coarse result.
             nn.init.zeros_(parameter)
 
@@ -71,6 +79,9 @@ class Refiner(nn.Module):
         state = self.middle(state)
         for up, blocks in zip(self.ups, self.decoder, strict=True):
             state = blocks(skips.pop() + _convolve(up, state))
+        if self.mix:
+            with torch.autocast(stacked.device.type, enabled=False):  # bfloat16 would cost the photo its last bits.
+                coarse = self.mix(stacked.float())
         return coarse + self.head(state.permute(0, 3, 1, 2))
 
 
@@ -81,7 +92,7 @@ class RefinedModel(nn.Module):
         super().__init__()
         self.config = config
         self.coarse = (coarse or CoarseModel(config.coarse)).requires_grad_(False)
-        self.refiner = Refiner(config.width, config.encoder_blocks, config.middle_blocks, config.decoder_blocks)
+        self.refiner = Refiner(config)
         self.multiple = max(self.coarse.multiple, 2 ** len(config.encoder_blocks))
 
     def forward(self, inputs: Images) -> Images:

@@ -17,10 +17,12 @@ from ...data.loader import Batch
 from ...settings import SHORT_RUN, Depth, Weight, Width
 from ..base import Method
 from ..losses import decibels, l1
+from ..published import Published
 from ..registry import register
 from .cells import average
 from .losses import Perceptual, exclusion, mask_loss
 from .network import Ragnet, RagnetConfig, discriminator
+from .published import published_ragnet
 from .small import SmallConfig, SmallRagnet, fitting_cell
 
 
@@ -61,6 +63,10 @@ class RagnetMethod(Method):
         },
     }
     discriminator: nn.Module
+
+    @classmethod
+    def published(cls, path: Path) -> Published | None:
+        return published_ragnet(path) if path.suffix.lower() == ".pth" and path.is_file() else None
 
     def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:
         return {} if self.settings.perceptual else {"ragnet.vgg": "the perceptual loss is off"}

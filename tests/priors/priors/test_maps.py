@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fumo_priors import open_store
 from fumo_priors.images.pixels import fit_short_side, read_image, resize
 from fumo_priors.priors.evidence import BoxQuery, Evidence
-from fumo_priors.priors.intensity import boosted, intensity_map, to_levels
+from fumo_priors.priors.intensity import boosted_patch_scores, intensity_map, to_levels
 from fumo_priors.priors.patches import (
     cut_patch,
     expected_scores,
@@ -99,7 +99,9 @@ def test_stored_priors_match_the_definition_and_are_never_clipped(tmp_path, stor
 
 
 def test_the_boost_never_lowers_a_score():
-    np.testing.assert_allclose(boosted(np.array([1, 2, 3, 4.5]), MapSettings()), [1.5, 3, 3.8, 4.5])
+    logits = logits_of(spread_over_labels(np.array([[1, 2, 3, 4.5]])))
+    evidence = Evidence((80, 320), 80, logits, BoxQuery((80, 320), (80, 320), "[[0, 0, 320, 80]]"))
+    np.testing.assert_allclose(boosted_patch_scores(evidence, MapSettings()), [[1.5, 3, 3.8, 4.5]], atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -129,3 +131,11 @@ def test_scores_are_the_expectation_under_the_softmax():
     assert expected_scores(logits, 0.5) == pytest.approx(100 / 30)
     scores = np.array([1, 2.3, 5])
     np.testing.assert_allclose(expected_scores(logits_of(spread_over_labels(scores)), 1), scores, atol=1e-6)
+
+
+def test_the_authors_boost_compounds_and_caps_where_ours_does_neither():
+    logits = logits_of(spread_over_labels(np.array([[1.5, 1.5, 4.5]])))
+    query = BoxQuery((80, 240), (80, 240), "[[0, 0, 240, 80], [80, 0, 160, 80]]")
+    for rule, expected in (("union", [2.25, 2.25, 4.5]), ("authors", [2.25, 3.375, 3.8])):
+        scores = boosted_patch_scores(Evidence((80, 240), 80, logits, query), MapSettings(boost_rule=rule))
+        np.testing.assert_allclose(scores, [expected], atol=1e-5)

@@ -111,7 +111,6 @@ def test_the_table_says_how_many_scores_were_capped(pairs, outputs):
     assert evaluate(outputs, pairs)["capped"] == 0
     save(outputs / "1.bmp", photo(1))
     assert "1 of the 3 PSNR scores were capped" in fumo("evaluate", outputs, "--truth", pairs).stdout
-    assert "--truth is given 2 times" in fumo("evaluate", outputs, *["--truth", pairs] * 2, status=2).stderr
     with pytest.raises(FumoError, match="--size must be"):
         evaluate(outputs, pairs, size=100_000)
 

@@ -88,7 +88,7 @@ def test_a_vlm_scores_everything_and_is_gone_before_the_models_load(tmp_path, se
     train_tiny("coarse", tmp_path / "run", priors=served(pairs, tmp_path / "s.zarr", size=48).store)
     model, queries_at_load = Remover(tmp_path / "run").method, []
     monkeypatch.setattr(
-        "fumo_train.inference.remover.load_method", lambda *_: queries_at_load.append(server.queries) or model
+        "fumo_train.runs.weights.load_method", lambda *_: queries_at_load.append(server.queries) or model
     )
     assert remove(pairs, tmp_path / "run", tmp_path / "out", server=server.url).made == 3
     assert queries_at_load == [42]

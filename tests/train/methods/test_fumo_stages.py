@@ -1,4 +1,3 @@
-import os
 import re
 import shutil
 import urllib.error
@@ -6,7 +5,7 @@ import urllib.error
 import pytest
 import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
-from helpers import fumo, method_on, tiny_settings, write_pairs, write_toml
+from helpers import HUB_COMMIT, cache_on_hub, fumo, method_on, tiny_settings, write_pairs, write_toml
 from random_diffusion import full_size_model, networks, save_random_alexnet, save_tiny_pipeline
 from safetensors.torch import load_file
 from scipy import ndimage
@@ -210,13 +209,9 @@ def test_attention_keeps_large_products_apart_under_bfloat16_where_the_config_as
 
 
 def test_a_downloaded_base_loads_offline_and_its_commit_is_recorded(tmp_path, pipeline, pairs_store):
-    cached, commit = tmp_path / "hub/models--some--base", "a1" * 20
-    shutil.copytree(pipeline, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text(commit)
+    offline = cache_on_hub(pipeline, "some/base", tmp_path)
     config = write_toml(tmp_path / "c.toml", tiny_settings("coarse", has_base=True))
     command = ["train", "coarse", "--priors", pairs_store, "-o", tmp_path / "run", "--base", "some/base", "--steps", 1]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     errors = fumo(*command, "--allow-light", "--config", config, env=offline).stderr
-    assert describe(tmp_path / "run/latest.safetensors").model["base_commit"] == commit
+    assert describe(tmp_path / "run/latest.safetensors").model["base_commit"] == HUB_COMMIT
     assert re.search(r"Training on the .*, in b?float\d\d, with 4 examples a step", errors)

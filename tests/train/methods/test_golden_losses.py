@@ -32,7 +32,16 @@ def weights(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "case",
-    ["coarse small", "coarse paper", "refine small", "refine paper", "ragnet small", "ragnet paper", "scorer small"],
+    [
+        "coarse small",
+        "coarse paper",
+        "refine small",
+        "refine paper",
+        "ragnet small",
+        "ragnet paper",
+        "scorer small",
+        "fine-decoder paper",
+    ],
 )
 def test_the_losses_are_the_recorded_ones(case, tmp_path, train_tiny, pairs_store, precompute, weights, monkeypatch):
     kind, preset = case.split()
@@ -42,7 +51,7 @@ def test_the_losses_are_the_recorded_ones(case, tmp_path, train_tiny, pairs_stor
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    if kind == "refine":
+    if kind in ("refine", "fine-decoder"):
         options["coarse"] = train_tiny("coarse", tmp_path / "coarse", **options, **base).run
     if case == "ragnet paper":
         options["config"] = EXACT | {"ragnet": {"vgg": str(weights / "vgg.pth")}, "data": {"short_sides": [32, 64]}}
