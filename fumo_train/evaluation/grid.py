@@ -27,7 +27,7 @@ def draw_grid(columns: Sequence[str], rows: Sequence[Sequence[Panel]], width: in
     line = round(1.7 * size)
     heights = [max(1, min(2 * width, round(width * row[0].image.shape[0] / row[0].image.shape[1]))) for row in rows]
     sheet = Image.new(
-        "RGB", (len(columns) * (width + _GAP) + _GAP, line + sum(heights) + len(rows) * 2 * line), "white"
+        "RGB", (len(rows[0]) * (width + _GAP) + _GAP, line + sum(heights) + len(rows) * 2 * line), "white"
     )
     pen = ImageDraw.Draw(sheet)
 

@@ -1,12 +1,13 @@
 """A run's files: its weights, and what is needed to continue it."""
 
 import json
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -23,27 +24,39 @@ FROZEN = "frozen.safetensors"
 State = dict[str, Tensor]
 
 
-def save_frozen(model: nn.Module, description: Description, run: Path) -> None:
-    """The parameters that do not train, which a run saves once."""
-    (run / FROZEN).unlink(missing_ok=True)  # From a start that never reached a checkpoint.
-    if state := _weights(model, frozen=True):
-        _save({run / FROZEN: (state, _metadata(description))})
+class Checkpoints:
+    """Saves a network's frozen parameters once, and the rest at every checkpoint."""
+
+    def __init__(self, network: nn.Module, description: Description, run: Path) -> None:
+        self.network, self.description, self.run = network, description, run
+        frozen = {name: one for name, one in network.named_parameters(remove_duplicate=False) if not one.requires_grad}
+        if description.step:
+            with safe_open(run / LATEST, "pt") as latest:
+                changing = set(latest.keys())
+            frozen = {name: one for name, one in frozen.items() if name not in changing}
+        else:
+            (run / FROZEN).unlink(missing_ok=True)  # From a start that never reached a checkpoint.
+            if state := {name: one for name, one in network.state_dict().items() if name in frozen}:
+                _save({run / FROZEN: (state, _metadata(description))})
+        self._unchanged = {name: _checksum(one) for name, one in frozen.items()}
+
+    def save(self, moments: State, is_best: bool) -> None:
+        """Replacing the latest weights commits it, so a crash leaves the old checkpoint or the new."""
+        state, run = self.network.state_dict(), self.run
+        # A method may write to frozen parameters itself, as a moving average does.
+        self._unchanged = {
+            name: old for name, old in self._unchanged.items() if name in state and _checksum(state[name]) == old
+        }
+        weights = {name: one for name, one in state.items() if name not in self._unchanged}, _metadata(self.description)
+        best, current = {run / BEST: weights} if is_best else {}, optimiser_file(run, self.description.step)
+        _save({run / LATEST: weights, **best, current: (moments, {"format": str(RUN_FORMAT)})})
+        for file in run.glob("optimiser-*.safetensors"):
+            if file != current:
+                file.unlink()
 
 
-def save_checkpoint(model: nn.Module, moments: State, description: Description, run: Path, is_best: bool) -> None:
-    """Replacing the latest weights is the step that commits it, so a crash leaves the old checkpoint or the new."""
-    weights, current = (_weights(model, frozen=False), _metadata(description)), optimiser_file(run, description.step)
-    best = {run / BEST: weights} if is_best else {}
-    _save({run / LATEST: weights, **best, current: (moments, {"format": str(RUN_FORMAT)})})
-    for file in run.glob("optimiser-*.safetensors"):
-        if file != current:
-            file.unlink()
-
-
-def _weights(model: nn.Module, frozen: bool) -> State:
-    """Buffers go with the trained parameters, since some, such as a batch norm's, change too."""
-    fixed = {name for name, one in model.named_parameters(remove_duplicate=False) if not one.requires_grad}
-    return {name: value for name, value in model.state_dict().items() if (name in fixed) == frozen}
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
 
 
 def _metadata(description: Description) -> dict[str, str]:

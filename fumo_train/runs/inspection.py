@@ -48,6 +48,7 @@ def _summary(run: str | Path) -> dict[str, Any]:
         "scorer": description.scorer.settings.model,
         "size": description.maps.size,
         "init": description.init,
+        "coarse_weights": description.coarse_hash,
         "skipped": description.skipped,
         "earlier_rates": description.earlier_rates,
         "latest": latest,
@@ -68,6 +69,7 @@ def _facts(run: dict[str, Any]) -> dict[tuple[int, str], str]:
         "priors": f"{run['scorer']} at size {run['size']}",
         "started from": run["init"]
         and ("{name} at step {step:,}" if run["init"]["step"] else "{name}").format(**run["init"]),
+        "coarse weights": run["coarse_weights"],
         "skipped steps": run["skipped"] and f"{len(run['skipped']):,}",
         "earlier rates": ", ".join(f"{rate:g} to step {step:,}" for step, rate in run["earlier_rates"]),
     }

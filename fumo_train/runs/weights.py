@@ -15,6 +15,8 @@ from ..settings import as_tables, settings_type
 from .checkpoint import load_method
 from .description import Description, describe
 
+LIGHT = "light"
+
 
 @dataclass
 class Weights:
@@ -24,6 +26,8 @@ class Weights:
     published: Published | None = None
 
     def __str__(self) -> str:
+        if self.path in (one.shipped for one in our_methods()):
+            return "fumo's light remover"
         step = f"step {self.description.step:,} of {self.description.loop.steps:,}"
         return f"{self.path} ({self.description.kind}, {'as its authors published it' if self.published else step})"
 
@@ -41,8 +45,13 @@ class Weights:
         return method
 
 
-def open_weights(name: str | Path, kind: str | None = None, option: str = "") -> Weights:
-    """`kind` is the method that they must be for, as `option` demands."""
+def open_weights(name: str | Path | None, kind: str | None = None, option: str = "") -> Weights:
+    """`kind` is the method that they must be for, as `option` demands. No `name` means the shipped ones."""
+    shipped = [one.shipped for one in our_methods() if one.shipped and kind in (None, one.name)]
+    if name == LIGHT and shipped and Path(LIGHT, LATEST).exists():
+        raise FumoError("`light` names both fumo's own weights and a run here. Write ./light, or rename that run.")
+    if name is None or (name == LIGHT and shipped):
+        return Weights(LIGHT, shipped[0], describe(shipped[0]))
     path = local_weights(name)
     label = path.name if Path(name).exists() or str(name).startswith("~") else str(name)
     # A second stage comes first, as it holds the first.

@@ -8,7 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 from fumo_priors.interface import encode, log, progress_bar, remove_partial_files, write_whole
 
 from ..inference.restore import evaluating
-from ..runs.checkpoint import optimiser_state, save_checkpoint, save_frozen
+from ..runs.checkpoint import Checkpoints, optimiser_state
 from ..runs.description import Description
 from .stepper import Stepper
 from .validation import validate_removal
@@ -21,8 +21,7 @@ class Recorder:
         self.stepper, self.method, self.description, self.run = stepper, stepper.method, description, run
         remove_partial_files(run)  # Checkpoints that a crash cut short.
         description.model = self.method.network_config()
-        if not description.step:
-            save_frozen(self.method.network, description, run)
+        self.checkpoints = Checkpoints(self.method.network, description, run)
         self.board = SummaryWriter(str(run / "logs"), purge_step=description.step + 1)
         self.bar = progress_bar(f"Training {description.kind}", self.method.loop.steps, "step", done=description.step)
         self.recent: list[dict[str, float]] = []
@@ -39,14 +38,21 @@ class Recorder:
             self.bar.set_postfix(means, refresh=False)
             self._log("loss", means)
             self._log("schedule", self.stepper.schedule)
-        is_best = (step % settings.validate_every == 0 or is_last) and self._validate()
+        try:
+            is_best = (step % settings.validate_every == 0 or is_last) and self._validate()
+        except Exception:
+            self._save(is_best=False)
+            log.warning(f"Validation failed. {self.run} is saved at step {step:,}.")
+            raise
         if step % settings.checkpoint_every == 0 or description.validation or is_last or stopping:
-            moments = optimiser_state(self.stepper.optimisers, self.method.discriminator)
-            save_checkpoint(self.method.network, moments, description, self.run, is_best)
+            self._save(is_best)
 
     def close(self) -> None:
         self.bar.close()
         self.board.close()
+
+    def _save(self, is_best: bool) -> None:
+        self.checkpoints.save(optimiser_state(self.stepper.optimisers, self.method.discriminator), is_best)
 
     def _log(self, group: str, values: dict[str, float]) -> None:
         for name, value in values.items():

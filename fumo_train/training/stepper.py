@@ -1,10 +1,12 @@
 """One optimiser step of any method."""
 
 import math
+import random
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
@@ -27,6 +29,13 @@ def learning_rate(step: int, settings: LoopSettings) -> float:
     return settings.learning_rate * warm * (1 + math.cos(math.pi * (step - 1) / settings.steps)) / 2
 
 
+def seed_generators(seed: int) -> None:
+    """Every global one that a method might draw from."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+
+
 class Stepper:
     """A method on its device with its optimisers."""
 
@@ -41,6 +50,7 @@ class Stepper:
                 checkpointing = torch.cuda.get_device_properties(device).total_memory < _ROOMY_GPU_BYTES
         if checkpointing and hasattr(method.network, "enable_gradient_checkpointing"):
             method.network.enable_gradient_checkpointing()
+        self._frozen = {name: one for name, one in method.network.named_parameters() if not one.requires_grad}
         groups = [_trained_groups(method)]
         groups += [[{"params": method.discriminator.parameters()}]] if method.discriminator else []
         self.optimisers: list[torch.optim.Optimizer] = [
@@ -63,14 +73,22 @@ class Stepper:
         for number in range(1, settings.accumulation + 1):
             # So that dropout and the like come out the same after resuming.
             block = (step * settings.accumulation + number) * accelerator.num_processes + accelerator.process_index
-            torch.manual_seed((settings.seed << 31) + block)
+            seed_generators((settings.seed << 31) + block)
             with accelerator.no_sync(self.shared) if number < settings.accumulation else nullcontext():
                 with autocast(accelerator.device, settings.precision):
                     losses = self.shared(self.method.laid_out(next(passes)), step)
-                means = {name: loss.mean() / settings.accumulation for name, loss in losses.items()}
+                if not isinstance(losses, dict):
+                    raise FumoError(f'{self.method.name} must give its losses by name, such as {{"l1": loss}}.')
+                tensors = {name: torch.as_tensor(loss, device=accelerator.device) for name, loss in losses.items()}
+                means = {name: loss.float().mean() / settings.accumulation for name, loss in tensors.items()}
                 torch.stack(list(means.values())).sum().backward()
             totals = {name: totals.get(name, 0) + mean.detach() for name, mean in means.items()}
 
+        if thawed := [name for name, one in self._frozen.items() if one.requires_grad]:
+            raise FumoError(
+                f"{thawed[0]} was frozen when training began, so it cannot learn. To hold it back for some steps, "
+                "leave it trainable and detach its output until then."
+            )
         trained = list(map(parameters_of, self.optimisers))
         norms = [nn.utils.get_total_norm([one.grad for one in some if one.grad is not None]) for some in trained]
         values = accelerator.reduce(torch.stack([*totals.values(), *norms]), "mean").tolist()
@@ -99,4 +117,6 @@ def _trained_groups(method: Method) -> list[dict[str, Any]]:
     grouped = {one for group in groups for one in group["params"]}
     if left := [name for name, one in method.network.named_parameters() if one.requires_grad and one not in grouped]:
         raise FumoError(f"{left[0]} is in none of {method.name}'s parameter groups. Add it to one, or freeze it.")
+    if grouped - set(method.network.parameters()):
+        raise FumoError(f"{method.name} trains parameters that no checkpoint would hold. Put them in its network.")
     return groups

@@ -63,6 +63,8 @@ def assemble(
 
 @torch.no_grad()
 def encode_prompt(prompt: str, tokenizer: Any, text_encoder: Any) -> torch.Tensor:
+    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # It loads without one, and reads no word.
+        raise FumoError(f"The tokenizer in {tokenizer.name_or_path} lacks its vocabulary. Download it again.")
     length = text_encoder.config.max_position_embeddings
     tokens = tokenizer(prompt, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
     return text_encoder(tokens.input_ids)[0]

@@ -183,3 +183,9 @@ def test_weights_and_runs_load_from_a_hub_id(tmp_path, runs, imported):
     assert (tmp_path / "s.zarr/scorer.safetensors").read_bytes() == SHIPPED_HEAD.read_bytes()
     for name, message in (("someone/else", "cannot be had from the Hugging Face hub"), ("a/typo", "does not exist")):
         assert message in fumo("remove", file, "-o", "c", "--model", name, status=2, **options).stderr
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path):
+    (shutil.copytree(WEIGHTS, tmp_path / "weights") / "base_model/tokenizer/tokenizer.json").unlink()
+    with pytest.raises(FumoError, match="tokenizer"):
+        open_weights(tmp_path / "weights").load()

@@ -16,9 +16,9 @@ from fumo_train.methods import registry
 
 EXAMPLE = REPOSITORY / "examples/own_method.py"
 SHORT = {"train": {"steps": 6, "batch": 2, "precision": "float32"}, "data": {"crop": 32}}
-# What ordinary research code does: dropout, tied and unused weights, `view`, extra outputs, a file beside it.
+# What ordinary research code does: dropout, tied, unused and averaged weights, `view`, extra outputs, a file beside it.
 AWKWARD = """
-import torch
+import copy, random, numpy, torch
 from torch import nn
 from fumo_train import Method, register
 from beside import WIDTH
@@ -30,6 +30,7 @@ class Network(nn.Module):
         super().__init__()
         self.first, self.tied, self.unused = (nn.Conv2d(WIDTH, WIDTH, 3, padding=1) for _ in range(3))
         self.tied.weight, self.dropout, self.config = self.first.weight, nn.Dropout(0.5), object()
+        self.average, self.fixed = (copy.deepcopy(self.first).requires_grad_(False) for _ in range(2))
 
     def forward(self, inputs):
         mixed = inputs["mixed"].view(len(inputs["mixed"]), -1).view_as(inputs["mixed"])
@@ -44,7 +45,13 @@ class Awkward(Method):
 
     def losses(self, outputs, batch):
         SEEN.append(batch)
-        return {"error": (outputs["result"] - batch["target"]).square().mean()}
+        error = (outputs["result"] - batch["target"]).square().mean()
+        return {"error": error * (1 + random.random() + numpy.random.rand()), "off": 0.0}
+
+    def reached(self, step):
+        if step < 3:
+            self.network.average.bias.data.fill_(step)
+        return {}
 """
 
 
@@ -88,6 +95,34 @@ def test_it_resumes_exactly(tmp_path, pairs_store, awkward, monkeypatch, name):
         whole, parts = (load_file(tmp_path / run / file) for run in ("whole", "parts"))
         torch.testing.assert_close(whole, parts, rtol=0, atol=0)
     assert remove(pairs_store.parent / "pairs", tmp_path / "whole", tmp_path / "out", compare=True).made == 8
+
+
+def test_frozen_weights_that_the_method_changes_are_saved(tmp_path, pairs_store, awkward):
+    train("awkward", pairs_store, tmp_path / "run", plugin=awkward, config=SHORT)
+    assert Remover(tmp_path / "run", plugin=awkward).method.network.average.bias.tolist() == [2, 2, 2]
+    assert "fixed.bias" not in load_file(tmp_path / "run/latest.safetensors")
+
+
+def test_a_part_that_is_thawed_too_late_to_learn_is_refused(tmp_path, pairs_store, awkward):
+    awkward.write_text(AWKWARD.replace("SEEN.append(batch)", "self.network.fixed.requires_grad_()"))
+    with pytest.raises(FumoError, match=r"fixed\.weight was frozen"):
+        train("awkward", pairs_store, tmp_path / "run", plugin=awkward, config=SHORT)
+
+
+def test_a_crash_in_validation_loses_no_training(tmp_path, pairs_store, precompute):
+    held = precompute(write_pairs(tmp_path / "held", 1, first=40, width=175), tmp_path / "held.zarr", size=48).store
+    (tmp_path / "mine.py").write_text(EXAMPLE.read_text().replace("multiple = 4", "pass"))
+    with pytest.raises(RuntimeError, match="lack a `multiple`"):
+        train("example", pairs_store, tmp_path / "run", plugin=tmp_path / "mine.py", config=SHORT, validate=held)
+    assert inspect_runs(tmp_path / "run")[0]["step"] == 6
+
+
+def test_a_preset_that_disagrees_with_the_weights_of_init_is_refused(tmp_path, pairs_store):
+    presets = '    presets = {"small": {}, "big": {"example": {"width": 32}}}\n    reads ='
+    (plugin := tmp_path / "mine.py").write_text(EXAMPLE.read_text().replace("    reads =", presets))
+    train("example", pairs_store, tmp_path / "run", plugin=plugin, config=SHORT)
+    with pytest.raises(FumoError, match="`width` is 32 in the big preset, and 24 in"):
+        train("example", pairs_store, tmp_path / "new", plugin=plugin, init=tmp_path / "run", preset="big")
 
 
 def test_it_trains_on_two_processes(tmp_path, pairs_store, awkward):
@@ -135,6 +170,10 @@ def test_a_run_never_runs_code_that_was_not_named_or_installed(tmp_path, pairs_s
         ("@register", "", "no class marked with @register"),
         ('"residual", "reflection")', '"depth")', "not 'depth'"),
         (', {"params": decoder}', "", "decoder.weight is in none"),
+        ('{"params": decoder}', '{"params": [*decoder, nn.Parameter(torch.ones(1))]}', "no checkpoint would hold"),
+        ("width: int = 24", "width: torch.dtype = 24", "only what TOML can hold"),
+        ('("intensity", "residual", "reflection")', '("intensity")', "a tuple of .* not 'intensity'"),
+        ("        return {\n", "        return layer_error\n        {\n", "losses by name"),
     ],
 )
 def test_mistakes_in_a_method_are_named(tmp_path, pairs_store, old, new, message):
