@@ -90,6 +90,7 @@ Server = Annotated[
     Option(metavar="URL", help="A `vllm serve` address; repeat for more. Its key goes in VLLM_API_KEY."),
 ]
 Plugin = Annotated[Path | None, Option(metavar="FILE.py", help="Run this file, which has a method of your own.")]
+Panoramas = Annotated[Path | None, Option(metavar="DIR", help="HDR panoramas, for the glass recipe to reflect.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Config = Annotated[Path | None, Option(metavar="TOML", help="Further settings; see manifests/.")]
 
@@ -114,7 +115,7 @@ def _options(
 @command
 def demo(
     output: Annotated[Path, _output("DIR", "Where its files go.")] = Path("fumo-demo"),
-    train: Annotated[bool, Option("--train", help="Go on to train, remove and evaluate.")] = False,
+    train: Annotated[bool, Option("--train", help="Go on to fine-tune the light remover.")] = False,
 ) -> None:
     """Run the main job on sample photos, with no GPU."""
     result = fumo_train.run_demo(output, train=train)
@@ -123,7 +124,8 @@ def demo(
         from fumo_train.evaluation.tables import as_table
 
         _say(f"\n{as_table(result.scores, per_image=False)}\nThe results are in {result.outputs}")
-    _say(f"\nOpen the report: {result.report}")
+    _say(f"\nBefore and after the light remover: {result.picture}")
+    _say(f"Open the report: {result.report}")
 
 
 @command
@@ -163,13 +165,16 @@ def synth(
     count: Annotated[int, Option(metavar="N", help="How many pairs to make.")],
     seed: Seed = 0,
     recipe: Annotated[
-        Literal["paper", "varied"], Option(help="The paper's blend, or ours, which is closer to real glass.")
+        Literal["paper", "varied", "glass"], Option(help="The paper's blend, ours, or ours from the physics of glass.")
     ] = "varied",
     size: Annotated[int, Option(metavar="N", help="The side of each square image.")] = 512,
+    panoramas: Panoramas = None,
     workers: Workers = None,
 ) -> None:
     """Make training pairs from ordinary photos."""
-    result = fumo_train.synthesize(photos, output, count, seed=seed, recipe=recipe, size=size, workers=workers)
+    result = fumo_train.synthesize(
+        photos, output, count, seed=seed, recipe=recipe, size=size, workers=workers, panoramas=panoramas
+    )
     _say(f"{result.manifest}: {counted(result.count, 'pair')} ({result.made:,} new)")
     _finish(result.failures)
 
@@ -283,9 +288,15 @@ def export(
 
 @command
 def train(
-    kind: Annotated[str, Argument(metavar="METHOD", help="coarse, refine, fine-decoder, ragnet, scorer or your own.")],
-    priors: Annotated[list[str], Option(metavar="STORE...", help="The stores to train from.")],
+    kind: Annotated[
+        str, Argument(metavar="METHOD", help="coarse, refine, fine-decoder, ragnet, remover, scorer or your own.")
+    ],
     output: Annotated[Path, _output("RUN", "The run's folder, to create or continue.")],
+    priors: Annotated[list[str] | None, Option(metavar="STORE...", help="The stores to train from.")] = None,
+    clean: Annotated[
+        list[Path] | None, Option(metavar="PHOTOS...", help="Photos without reflections, to blend pairs from afresh.")
+    ] = None,
+    panoramas: Panoramas = None,
     preset: Annotated[
         str | None,
         Option(metavar="paper|small", help="The full size, or one for a CPU.  [default: the method's first]"),
@@ -335,6 +346,8 @@ def train(
         allow_light=allow_light,
         allow_overlap=allow_overlap,
         init=init,
+        clean=clean,
+        panoramas=panoramas,
         plugin=plugin,
     )
     if _is_first_process():
@@ -346,11 +359,16 @@ def train(
 
 @command
 def remove(
-    model: Annotated[
-        str, Option(metavar="ID|DIR|FILE", help="A run, its best.safetensors, a hub id, or published weights.")
-    ],
-    output: Annotated[Path, _output("DIR", "Where the results go, as <relative name>.png.")],
+    output: Annotated[Path, _output("DIR", "Where the results go, under the photos' own names.")],
     sources: Annotated[list[Path] | None, Argument(metavar="SOURCE...", help=SOURCE_HELP)] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="ID|DIR|FILE|light",
+            help="A run, a weights file or a hub id.  [default: the published FUMO with a GPU or --server; else light]",
+        ),
+    ] = None,
+    format: Annotated[Literal["png", "jpeg"], Option(help="The results' file format.")] = "png",
     priors: Annotated[str | None, Option(metavar="STORE", help="Take the priors from here; score nothing.")] = None,
     strength: Annotated[float, Option(metavar="0..1", help="From the photo (0) to the result (1).")] = 1.0,
     coarse: Annotated[bool, Option("--coarse", help="Also save the first stage, as NAME.coarse.png.")] = False,
@@ -372,11 +390,12 @@ def remove(
     mixed: Mixed = None,
     target: Target = None,
 ) -> None:
-    """Remove reflections from photos with a trained run."""
+    """Remove reflections from photos."""
     result = fumo_train.remove(
         _sources(sources or [], mixed, target, None),
         model,
         output,
+        format=format,
         priors=priors,
         strength=strength,
         coarse=coarse,
@@ -498,6 +517,8 @@ def _is_first_process() -> bool:
 def main() -> None:
     # Searching torch's millions of objects for cycles while importing takes a quarter of the start-up.
     gc.set_threshold(700, 10, 1000)
+    # On a CPU, torch would otherwise spend a quarter of its time on page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO if _is_first_process() else logging.ERROR)

@@ -6,25 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from fumo_priors import inspect_store, precompute
-from fumo_priors.interface import claim_folder, local_output, log, write_whole
+from fumo_priors.interface import Tables, claim_folder, encode, local_output, log, read_image, write_whole
 
 from .data.synthesis import synthesize
+from .evaluation.grid import Panel, draw_grid
 
 _PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
+_SHOWN = 5
 
 
 @dataclass
 class DemoResult:
     report: Path
     summary: dict[str, Any]
+    picture: Path  # Some pairs before and after the light remover.
     scores: dict[str, Any] | None = None  # From `evaluate`, if it trained.
     outputs: Path | None = None
 
 
-def run_demo(output: str | Path = "fumo-demo", *, train: bool = False, pairs: int = 24, steps: int = 300) -> DemoResult:
-    """Synthesise `pairs` pairs, precompute their priors with the light scorer and write the HTML report.
+def run_demo(output: str | Path = "fumo-demo", *, train: bool = False, pairs: int = 24, steps: int = 150) -> DemoResult:
+    """Synthesise `pairs` pairs, precompute their priors with the light scorer and write the HTML report and a picture.
 
-    With `train`, go on to train both small stages for `steps` steps each on other blends of the same photos, remove
+    With `train`, go on to fine-tune the light remover for `steps` steps on other blends of the same photos, remove
     the reflections from the first pairs and score the results.
     """
     folder = local_output(output)
@@ -34,22 +37,35 @@ def run_demo(output: str | Path = "fumo-demo", *, train: bool = False, pairs: in
     log.info("Blending sample photos into pairs, and scoring them with fumo's light scorer (not the paper's prior).")
     synthesize(folder / "photos", folder / "pairs", pairs)
     precompute(folder / "pairs", folder / "priors.zarr", model="light", size=512)
-    result = DemoResult(folder / "report.html", inspect_store(folder / "priors.zarr", html=folder / "report.html"))
+    summary = inspect_store(folder / "priors.zarr", html=folder / "report.html")
+    result = DemoResult(folder / "report.html", summary, _draw_before_and_after(folder))
     if train:
-        result.outputs = folder / "removed"
-        result.scores = _train_and_score(folder, result.outputs, 12 * pairs, steps)
+        result.outputs = folder / "tuned-results"
+        result.scores = _train_and_score(folder, result.outputs, steps)
     return result
 
 
-def _train_and_score(folder: Path, outputs: Path, pairs: int, steps: int) -> dict[str, Any]:
+def _draw_before_and_after(folder: Path) -> Path:
+    """The first few pairs, whatever comes of them."""
+    from . import Remover
+
+    synthesize(folder / "photos", folder / "glass", _SHOWN, recipe="glass")
+    before = [read_image(file) for file in sorted((folder / "glass/blended").glob("*.png"))[:_SHOWN]]
+    after = Remover("light").remove_all(before)
+    rows = [[Panel(image, caption) for image in images] for caption, images in (("before", before), ("after", after))]
+    write_whole(picture := folder / "before-and-after.jpg", encode(draw_grid([], rows, 320), ".jpg"))
+    return picture
+
+
+def _train_and_score(folder: Path, outputs: Path, steps: int) -> dict[str, Any]:
     from . import evaluate, remove, train
 
-    log.info("Training on other blends of the same five photos, which shows the steps but makes no useful model.")
-    synthesize(folder / "photos", folder / "training-pairs", pairs, seed=1, size=256)
-    store = precompute(folder / "training-pairs", folder / "training.zarr", model="light", size=128).store
-    for kind, first_stage in (("coarse", None), ("refine", folder / "coarse")):
-        run = train(kind, store, folder / kind, preset="small", steps=steps, coarse=first_stage)
-        if run.step < run.steps:
-            raise KeyboardInterrupt
-    remove(folder / "pairs", folder / "refine", outputs, priors=folder / "priors.zarr", compare=True)
+    remove(folder / "pairs", "light", folder / "light-results")
+    before = evaluate(folder / "light-results", folder / "pairs")["psnr"]
+    log.info(f"The light remover scores {before:.2f} dB here. Fine-tuning it on other blends of the same five photos.")
+    config: Tables = {"train": {"learning_rate": 3e-4}, "data": {"recipe": "varied"}}
+    run = train("remover", None, folder / "tuned", init="light", clean=folder / "photos", steps=steps, config=config)
+    if run.step < run.steps:
+        raise KeyboardInterrupt
+    remove(folder / "pairs", run.run, outputs, compare=True)
     return evaluate(outputs, folder / "pairs")

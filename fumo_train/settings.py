@@ -55,11 +55,14 @@ class DataSettings(Table, frozen=True):
     crop: Annotated[Side, Meta(multiple_of=16)] | None = None  # By default the most that fits, up to 128.
     short_sides: tuple[Side, Side] | None = None  # Crop as if resized to a short side in this range.
     flip: bool = True
+    upside_down: bool = True  # With `flip`: from top to bottom too, and not only from side to side.
     transpose: bool = False  # With `flip`: the four sideways orientations too.
     brightness: Share = 0.0
     contrast: Share = 0.0
     saturation: Share = 0.0
     hue: Share = 0.0  # In turns.
+    recipe: Literal["paper", "varied", "glass"] = "glass"  # For the pairs that are blended from --clean.
+    fresh_share: Annotated[float, Meta(gt=0, lt=1)] = 0.5  # Their share of the examples, if there are stores too.
     cache_gb: Weight = 0.0  # For decoded samples, in each process.
 
     def __post_init__(self) -> None:

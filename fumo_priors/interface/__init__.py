@@ -4,7 +4,7 @@ They are apart only so that a command does not import torch or transformers with
 """
 
 from ..errors import BadInput
-from ..images.metadata import png_like
+from ..images.metadata import jpeg_like, png_like, read_marks
 from ..images.pixels import (
     Picture,
     content_hash,
@@ -55,6 +55,7 @@ from ..settings import (
     MapSettings,
     Positive,
     ScorerIdentity,
+    Settings,
     Shape,
     Table,
     Tables,

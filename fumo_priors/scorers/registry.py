@@ -12,6 +12,7 @@ from .kind import Scorer, ScorerKind
 
 _IMPORTED = ScorerKind(lambda settings, *_: settings.pinned_as(IMPORTED), load=None, is_papers_prior=True)
 _BY_FAMILY = {IMPORTED: _IMPORTED, BRIGHTNESS: brightness.KIND, LIGHT: light.KIND}  # Any other family is a VLM.
+NO_SCORER = ScorerIdentity(ScorerSettings(model="none", revision=""), IMPORTED, False)  # Of a run on no store.
 
 
 def kind_of(identity: ScorerIdentity) -> ScorerKind:

@@ -31,7 +31,7 @@ class Augmentation:
         if settings.short_sides:
             side = min(*shape, round(crop * min(shape) / rng.uniform(*settings.short_sides)))
         top, left = (int(rng.integers(length - side + 1)) for length in shape)
-        flip_rows, flip_columns = rng.random(2) < 0.5 * settings.flip
+        flip_rows, flip_columns = rng.random(2) < 0.5 * settings.flip * np.array([settings.upside_down, True])
         limits = np.array([settings.brightness, settings.contrast, settings.saturation, settings.hue])
         brightness, contrast, saturation, hue = rng.uniform(-limits, limits)
         saturate = (1 + saturation) * np.eye(3) - saturation * LUMA

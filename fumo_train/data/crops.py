@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from fumo_priors import FumoError, Sample, Store
 from fumo_priors.interface import Shape
 
 from ..settings import DataSettings
 from .augment import Augmentation, Example
+from .fresh import FreshPairs
 from .stores import store_shares
 
 PRIORS = {"intensity", "residual"}
@@ -47,21 +49,36 @@ def read_images(sample: Sample, reads: Collection[str]) -> Example:
 class Crops:
     """An endless sequence of augmented crops from a mix of stores. `reads` is as a method declares it."""
 
-    def __init__(self, stores: Sequence[Store], settings: DataSettings, seed: int, reads: Collection[str]) -> None:
+    def __init__(
+        self,
+        stores: Sequence[Store],
+        settings: DataSettings,
+        seed: int,
+        reads: Collection[str],
+        fresh: FreshPairs | None = None,
+    ) -> None:
         if PRIORS & set(reads) and settings.short_sides:
             raise FumoError("`short_sides` would resize the cached residual, which is only right at the store's size.")
-        self.stores, self.settings, self.seed, self.reads = stores, settings, seed, reads
-        self.shares = store_shares([len(store) for store in stores], settings.weights)
+        if PRIORS & set(reads) and fresh:
+            raise FumoError("This method reads priors, which pairs from --clean lack. Use `fumo synth` and a store.")
+        self.stores, self.settings, self.seed, self.reads, self.fresh = stores, settings, seed, reads, fresh
+        self.shares = store_shares([len(store) for store in stores], settings.weights) if stores else None
         shapes = {store.path: store.shapes for store in stores}
-        self.crop = choose_crop(shapes, settings)
-        largest = _MOST_CHANNELS * max(math.prod(shape) for sizes in shapes.values() for shape in sizes)
+        self.crop = choose_crop(shapes, settings) if stores else settings.crop or _DEFAULT_CROP
+        if fresh:
+            fresh.open(settings.recipe, self.crop)
+        largest = _MOST_CHANNELS * max((math.prod(shape) for sizes in shapes.values() for shape in sizes), default=1)
         self._capacity = int(settings.cache_gb * 1e9 / largest)
 
     def __call__(self, index: int) -> Example:
         rng = np.random.default_rng([self.seed, index])
-        store = int(rng.choice(len(self.stores), p=self.shares))
-        ids = self.stores[store].ids
-        example = self.crop_of(store, ids[rng.integers(len(ids))], rng)
+        if self.fresh and (not self.stores or rng.random() < self.settings.fresh_share):
+            # They are blended at the crop's size, from crops of any scale.
+            example = self._augmented(self.fresh.draw(rng), replace(self.settings, short_sides=None), rng)
+        else:
+            store = int(rng.choice(len(self.stores), p=self.shares))
+            ids = self.stores[store].ids
+            example = self.crop_of(store, ids[rng.integers(len(ids))], rng)
         return example | {"seed": np.array(rng.integers(2**62))}  # For the noise that a method draws.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,8 +86,10 @@ class Crops:
         return {name: value for name, value in self.__dict__.items() if name != "_read"}
 
     def crop_of(self, store: int, sample_id: str, rng: np.random.Generator) -> Example:
-        images = self._read(store, sample_id)
-        change = Augmentation.draw(images["mixed"].shape[:2], self.crop, self.settings, rng)
+        return self._augmented(self._read(store, sample_id), self.settings, rng)
+
+    def _augmented(self, images: Example, settings: DataSettings, rng: np.random.Generator) -> Example:
+        change = Augmentation.draw(images["mixed"].shape[:2], self.crop, settings, rng)
         return change.apply(images, "reflection" in self.reads)
 
     @functools.cached_property

@@ -1,6 +1,5 @@
 """`synthesize`: training pairs from ordinary photos."""
 
-import functools
 import itertools
 import json
 import threading
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from fumo_priors import FumoError
@@ -19,11 +17,8 @@ from fumo_priors.interface import (
     claim_folder,
     encode,
     fingerprint,
-    fit_short_side,
     local_output,
     progress_bar,
-    read_image,
-    resize,
     thread_count,
     write_whole,
 )
@@ -39,12 +34,10 @@ from fumo_priors.interface.datasets import (
     read_manifest,
 )
 
-from .blends import RECIPES
+from .blender import Blender
 
 _FOLDERS = ("blended", "transmission_layer", "reflection_layer")
 _MOST_PAIRS = 1_000_000
-_SMALLEST_CROP = 0.4  # Of the photo's short side.
-_CACHE_BYTES = 1.5 * 2**30
 
 
 @dataclass
@@ -64,23 +57,29 @@ def synthesize(
     recipe: str = "varied",
     size: int = 512,
     workers: int | None = None,
+    panoramas: str | Path | None = None,
 ) -> SynthesisResult:
     """Write `count` square mixed, target and reflection images of side `size`, and their manifest.
 
     Pair i depends only on the photos, the recipe, the size, the seed and i. So any number of workers gives
     the same files, and a rerun, also with a larger count, makes only the missing ones.
     """
-    if recipe not in RECIPES:
-        raise FumoError(f"--recipe takes {' or '.join(RECIPES)}, not {recipe!r}.")
     if not 1 <= count <= _MOST_PAIRS or seed < 0 or not 16 <= size <= 4096:
         raise FumoError(f"--count must be from 1 to {_MOST_PAIRS:,}, --seed at least 0, and --size from 16 to 4096.")
+    blender = Blender(recipe, size, panoramas)
     folder, threads = local_output(output), thread_count(workers)
     listed, failures = list_photos(photos, folder, clean=True)
     distinct = dict(sorted({photo.hash: photo for photo in listed if photo.hash}.items()))
     if len(distinct) < 2:
         raise FumoError(f"A blend takes two different photos, and {photos} has {len(distinct)} that can be read.")
-    settings = {"format": 1, "recipe": recipe, "seed": seed, "size": size, "photos": fingerprint(list(distinct))}
-    maker = _Maker(list(distinct.values()), folder, claim_folder(folder, SYNTHESIS_RECORD, settings))
+    settings = {
+        "format": 1,
+        "recipe": recipe,
+        "seed": seed,
+        "size": size,
+        "photos": fingerprint([*distinct, *blender.panoramas]),
+    }
+    maker = _Maker(list(distinct.values()), blender, folder, claim_folder(folder, SYNTHESIS_RECORD, settings))
 
     maker.recall(folder / SYNTHESIS_MANIFEST)
     present = set.intersection(*({file.name for file in (folder / name).glob("*.png")} for name in _FOLDERS))
@@ -94,16 +93,13 @@ def synthesize(
 
 
 class _Maker:
-    def __init__(self, photos: list[Photo], folder: Path, record: dict[str, Any]) -> None:
-        self.folder, self.record = folder, record
-        self.seed, self.size = record["seed"], record["size"]
+    def __init__(self, photos: list[Photo], blender: Blender, folder: Path, record: dict[str, Any]) -> None:
+        self.blender, self.folder, self.record, self.seed = blender, folder, record, record["seed"]
         self.photos = [photos[index] for index in np.random.default_rng(self.seed).permutation(len(photos))]
         # Kept in the record, so that a rerun knows each pair's scene without decoding anything.
         self.undecodable: dict[str, str] = record.setdefault("undecodable", {})
         self._marks: dict[str, str] = {}  # By hash, what a pair's `cut_from` says of each photo.
         self._lock = threading.Lock()
-        photo_bytes = 3 * 1.6 * (self.size / _SMALLEST_CROP) ** 2
-        self._load = functools.lru_cache(max(2, int(_CACHE_BYTES / photo_bytes)))(self._decode)
 
     def files(self, index: int) -> list[Path]:
         return [self.folder / name / f"{index:06}.png" for name in _FOLDERS]
@@ -129,7 +125,7 @@ class _Maker:
         # Photos take turns as the scene, so that each is used equally often.
         place, scene = self._first_decodable(index)
         _, other = self._first_decodable(place + int(rng.integers(1, len(self.photos))), besides=place)
-        layers = RECIPES[self.record["recipe"]](self._crop(scene, rng), self._crop(other, rng), rng)
+        layers = self.blender.blend(scene, other, rng)
         for file, layer in zip(self.files(index), layers, strict=True):
             write_whole(file, encode(layer))
 
@@ -149,17 +145,8 @@ class _Maker:
                     write_whole(self.folder / SYNTHESIS_RECORD, json.dumps(self.record, indent=2).encode())
         raise FumoError(f"Fewer than two photos can be decoded: {'; '.join(self.undecodable.values())}")
 
-    def _decode(self, place: int) -> np.ndarray:
-        photo = self.photos[place]
-        needed = min(*photo.shape, round(self.size / _SMALLEST_CROP))
-        image = read_image(photo.path, photo.hash, fit_short_side(photo.shape, needed))
-        self._marks[photo.hash] = origin_mark(photo.hash, image)
+    def _load(self, place: int) -> np.ndarray:
+        image = self.blender.decode(photo := self.photos[place])
+        if photo.hash not in self._marks:
+            self._marks[photo.hash] = origin_mark(photo.hash, image)
         return image
-
-    def _crop(self, photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        short = min(photo.shape[:2])
-        # No smaller than the output where the photo allows, as enlarging would blur the target.
-        side = int(rng.integers(min(short, max(self.size, round(_SMALLEST_CROP * short))), short + 1))
-        top, left = (rng.integers(length - side + 1) for length in photo.shape[:2])
-        crop = resize(photo[top : top + side, left : left + side], (self.size, self.size))
-        return cv2.flip(crop, 1) if rng.random() < 0.5 else np.ascontiguousarray(crop)

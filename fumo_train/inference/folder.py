@@ -18,6 +18,7 @@ from fumo_priors.interface import (
     exists,
     fingerprint,
     fit_short_side,
+    jpeg_like,
     local_output,
     open_picture,
     png_like,
@@ -30,14 +31,14 @@ from fumo_priors.interface.datasets import Photo, Source, list_photos
 from fumo_priors.interface.models import StoredPriors
 
 from ..data.augment import Example
-from .full_resolution import carry
 from .naming import Marks, output_stems
 from .remover import Remover, check_strength
-from .restore import Prepared, to_uint8
+from .restore import Prepared, at_full_size, estimates
 
 _RECORD = "remove.json"
 _EVIDENCE_STORE = ".evidence.zarr"
 _COMPARISON_SHORT_SIDE = 768
+_SUFFIXES = {"png": ".png", "jpeg": ".jpg"}
 
 
 @dataclass
@@ -69,9 +70,10 @@ class _Task:
 
 def remove(
     sources: Source | Sequence[Source],
-    model: str | Path | Remover,
-    output: str | Path,
+    model: str | Path | Remover | None = None,
+    output: str | Path | None = None,
     *,
+    format: str = "png",
     priors: str | Path | None = None,
     strength: float = 1.0,
     coarse: bool = False,
@@ -85,13 +87,18 @@ def remove(
     plugin: str | Path | None = None,
     scorer: str | Path | None = None,
 ) -> RemovalResult:
-    """Write `output/<relative name>.png` for each photo, with the run `model`, or continue doing so.
+    """Write `output/<relative name>.png` or `.jpg` for each photo, with `model` as `Remover` takes it, or
+    continue doing so.
 
     The arguments are the command's options (docs/removal.md). A `Remover` as `model` brings its own `size`,
     `backend`, `server`, `config` and `precision`.
     """
     check_strength(strength)
-    folder = local_output(output)
+    if output is None:
+        raise FumoError("Name the folder for the results, as in `remove(photos, output=FOLDER)`.")
+    if format not in _SUFFIXES:
+        raise FumoError(f"--format takes png or jpeg, not {format!r}.")
+    folder, suffix = local_output(output), _SUFFIXES[format]
     if not isinstance(remover := model, Remover):
         remover = Remover(
             remover,
@@ -115,6 +122,7 @@ def remove(
         raise FumoError(f"{inside[0]} lies in the output folder, where it could be overwritten. Name another.")
     maps = "published" if remover.as_published else fingerprint(remover.scorer.settings.maps.essentials())
     settings = {"weights": remover.weights.hash, "strength": strength, "maps": maps}
+    settings |= {} if format == "png" else {"files": format}
     variant = remover.scorer.variant_of(stored) if remover.needs_priors else None
     claim_folder(folder, _RECORD, {"format": 1} | settings)
 
@@ -122,8 +130,8 @@ def remove(
         extras = [name for name, wanted in (("coarse", coarse), ("compare", compare)) if wanted]
         results, pending = {}, []
         for photo, stem in zip(photos, output_stems([photo.id for photo in photos]), strict=True):
-            results[photo.id] = folder / f"{stem}.png"
-            files = {"result": results[photo.id]} | {name: folder / f"{stem}.{name}.png" for name in extras}
+            results[photo.id] = folder / f"{stem}{suffix}"
+            files = {"result": results[photo.id]} | {name: folder / f"{stem}.{name}{suffix}" for name in extras}
             made_from = (stored and stored.key(photo.hash)) or f"{photo.hash}//"
             task = _Task(photo, files, Marks(fingerprint(settings, made_from, *filter(None, [variant])), photo.hash))
             try:
@@ -147,10 +155,10 @@ class _Job:
 
     def run(self, tasks: list[_Task]) -> dict[str, str]:
         """The model works on one photo while the next is read and the last is written. Gives the failures."""
-        failures = {}
+        failures: dict[str, str] = {}
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
             reading = reader.submit(self._read, tasks[0]) if tasks else None
-            writing: Future[None] | None = None
+            writing: Future[dict[str, str]] | None = None
             for number, task in enumerate(progress_bar("Removing", len(tasks), over=tasks), 1):
                 assert reading
                 current, reading = reading, reader.submit(self._read, tasks[number]) if number < len(tasks) else None
@@ -160,11 +168,9 @@ class _Job:
                     failures[task.photo.id] = str(error)
                     continue
                 outputs = self.remover.restore(prepared)
-                if writing:
-                    writing.result()
+                failures |= writing.result() if writing else {}
                 writing = writer.submit(self._write, task, original, prepared, outputs)
-            if writing:
-                writing.result()
+            failures |= writing.result() if writing else {}
         return failures
 
     def _read(self, task: _Task) -> tuple[Picture, Prepared]:
@@ -172,17 +178,21 @@ class _Job:
         original = open_picture(task.photo.path, task.photo.hash)
         return original, self.remover.prepare(decode(original), prior)
 
-    def _write(self, task: _Task, original: Picture, prepared: Prepared, outputs: Example) -> None:
+    def _write(self, task: _Task, original: Picture, prepared: Prepared, outputs: Example) -> dict[str, str]:
         pictures: Example = {
-            name: carry(prepared.photo, prepared.working, outputs[name], self.strength)
+            name: at_full_size(prepared, outputs, self.strength, name)
             for name in ("result", "coarse")
             if name in task.files or name == "result"
         }
         if "compare" in task.files:
             shape = task.photo.shape
             size = fit_short_side(shape, min(*shape, _COMPARISON_SHORT_SIDE))
-            estimates = [to_uint8(one) for name, one in outputs.items() if name not in ("result", "coarse")]
-            panels = [prepared.photo, pictures["result"], *estimates]
+            panels = [prepared.photo, pictures["result"], *estimates(outputs, "coarse").values()]
             pictures["compare"] = np.hstack([resize(np.ascontiguousarray(panel), size) for panel in panels])
         for name, file in task.files.items():
-            write_whole(file, png_like(original, pictures[name], task.marks.as_text(), name != "compare"))
+            like = png_like if file.suffix == ".png" else jpeg_like
+            try:
+                write_whole(file, like(original, pictures[name], task.marks.as_text(), name != "compare"))
+            except BadInput as error:
+                return {task.photo.id: str(error)}
+        return {}

@@ -5,6 +5,8 @@ import numpy as np
 
 from fumo_priors.interface import resize
 
+from ..methods.inputs import along_curve
+
 _WINDOW = (7, 7)  # In working pixels.
 _FLAT = 0.1  # The detail energy, in squared levels, below which the gain falls back to one.
 _MOST_GAIN = 1.5
@@ -27,6 +29,21 @@ def carry(photo: np.ndarray, before: np.ndarray, after: np.ndarray, strength: fl
         change += finer
     changed = cv2.add(photo, change, dtype=cv2.CV_8U)  # Clipped first, so that the blend is with the result itself.
     return cv2.addWeighted(photo, 1 - strength, changed, strength, 0)
+
+
+def apply_curve(photo: np.ndarray, curve: np.ndarray) -> np.ndarray:
+    """The (H, W, 3) uint8 `photo` along an (h, w, 9) float32 field of curves that spans it, in strips of rows."""
+    height, width = photo.shape[:2]
+    wide = [cv2.resize(curve[..., first : first + 3], (width, len(curve))) for first in (0, 3, 6)]
+    places = ((np.arange(height) + 0.5) * len(curve) / height - 0.5).clip(0, len(curve) - 1)
+    above, result = places.astype(int), np.empty_like(photo)
+    for row in np.unique(above):  # Each strip lies between two of the field's rows.
+        rows = slice(*np.searchsorted(above, [row, row + 1]))
+        share = (places[rows] - row).astype(np.float32)[:, None, None]
+        controls = (one[row] + share * (one[min(row + 1, len(one) - 1)] - one[row]) for one in wide)
+        changed = along_curve(photo[rows] / np.float32(255), *controls)
+        result[rows] = (255 * changed + 0.5).clip(0, 255)
+    return result
 
 
 def _detail_gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fumo_priors.interface import fingerprint, png_texts
+from fumo_priors.interface import fingerprint, read_marks
 from fumo_priors.interface.datasets import IMAGE_SUFFIXES, folded
 
 EXTRAS = ("coarse", "compare")
@@ -20,8 +20,7 @@ class Marks(NamedTuple):
 
     @classmethod
     def read(cls, file: str | Path) -> "Marks":
-        with Path(file).open("rb") as opened:
-            texts = png_texts(opened)
+        texts = read_marks(file)
         return cls(texts.get("fumo", ""), texts.get("fumo-origin", "").rpartition(" ")[2])
 
     def as_text(self) -> dict[str, str]:

@@ -10,26 +10,31 @@ import torch
 from fumo_priors import FumoError
 from fumo_priors.interface import (
     Backend,
+    Settings,
     Tables,
+    combine,
     log,
     option_tables,
     read_config,
     read_image,
 )
-from fumo_priors.interface.models import Prior, RunScorer, best_device, out_of_memory_means, where
+from fumo_priors.interface.models import Prior, RunScorer, best_device, can_run_qwen, out_of_memory_means, where
 
 from ..data.augment import Example
 from ..methods.base import Method
 from ..methods.registry import find_method
-from ..runs.weights import open_weights
-from .full_resolution import carry
-from .restore import Prepared, prepare, prepare_as_published, restore, restore_as_published, working_maps
+from ..runs.weights import Weights, open_weights
+from .restore import Prepared, at_full_size, prepare, prepare_as_published, restore, restore_as_published, working_maps
+
+PUBLISHED_FUMO = "LulululuDe/FUMO"
 
 Photo = np.ndarray | str | Path
 
 
 class Remover:
     """Removes reflections with a run, given by its folder, a weights file or a hub id, or with published weights.
+
+    `light` names the remover that ships with fumo. That is the default, unless Qwen2.5-VL can run here.
 
     `size` is the short side that the models work at, by default the one that they were trained at. `backend`,
     `server` and `config` say how to run the run's scorer, as they do for `precompute`. `plugin` is the file with the
@@ -38,7 +43,7 @@ class Remover:
 
     def __init__(
         self,
-        run: str | Path,
+        run: str | Path | None = None,
         *,
         size: int | str | None = None,
         backend: Backend | None = None,
@@ -50,7 +55,8 @@ class Remover:
     ) -> None:
         if precision not in ("auto", "bfloat16", "float32"):
             raise FumoError(f"--precision takes auto, bfloat16 or float32, not {precision!r}.")
-        self.weights, self.precision = open_weights(run), precision
+        self.weights = open_weights(run) if run is not None else _default_weights(config, server, backend)
+        self.precision, is_chosen, run = precision, run is None, run or self.weights.name
         self.description = description = self.weights.description
         self.method_type = find_method(description.kind, plugin)
         if not self.method_type.removes:
@@ -58,7 +64,8 @@ class Remover:
         self.as_published = self.weights.published if size == "published" else None
         if size == "published" and not self.as_published:
             raise FumoError(f"--size published is for weights as their authors published them, and {run} is a run.")
-        log.info(f"Weights: {self.weights}.")
+        if not is_chosen:
+            log.info(f"Weights: {self.weights}.")
         self.needs_priors = self.method_type.reads_priors()
         options = [read_config(config), option_tables(None if self.as_published else size, server, backend=backend)]
         maps, home = working_maps(description.maps, description.data), self.weights.path.parent
@@ -78,7 +85,7 @@ class Remover:
             torch.cuda.empty_cache()
         priors = self.scorer.score(images) if self.needs_priors else [None] * len(images)
         prepared = map(self.prepare, images, priors)
-        return [carry(one.photo, one.working, self.restore(one)["result"], strength) for one in prepared]
+        return [at_full_size(one, self.restore(one), strength) for one in prepared]
 
     @cached_property
     def method(self) -> Method:
@@ -98,6 +105,19 @@ class Remover:
             if self.as_published:
                 return restore_as_published(self.method, prepared.inputs, self.precision, self.as_published)
             return restore(self.method, prepared.inputs, self.precision)
+
+
+def _default_weights(
+    config: str | Path | Tables | None, server: str | Sequence[str] | None, backend: Backend | None
+) -> Weights:
+    if can_run_qwen(combine(Settings, read_config(config), option_tables(None, server, backend=backend))):
+        log.info(f"Using the FUMO authors' weights, {PUBLISHED_FUMO}. For a far quicker remover, give --model light.")
+        return open_weights(PUBLISHED_FUMO)
+    log.warning(
+        "Using fumo's light remover, as no GPU here can hold Qwen2.5-VL. For the stronger published FUMO, run on a "
+        f"24 GB GPU, or give --model {PUBLISHED_FUMO} with --server URL or --scorer light."
+    )
+    return open_weights(None)
 
 
 def check_strength(strength: float) -> None:

@@ -17,9 +17,10 @@ from fumo_priors.interface.models import Prior, prior_maps, uses_bfloat16
 from ..data.augment import Example
 from ..data.loader import collate
 from ..methods.base import Method
-from ..methods.inputs import Images, model_inputs, run_padded
+from ..methods.inputs import CURVE, Images, model_inputs, run_padded
 from ..methods.published import Published
 from ..settings import DataSettings
+from .full_resolution import apply_curve, carry
 
 _TILE_IN_CROPS = 2  # A tile's area in training crops, so that an ordinary photo is one tile.
 
@@ -82,7 +83,7 @@ def restore(method: Method, images: Example, precision: str) -> Example:
             if name not in totals:
                 totals[name] = torch.zeros(output.shape[1], height, width, device=device)
             totals[name][:, rows, columns] += output[0] * weight
-    return {name: _as_array(total) for name, total in totals.items()}
+    return {name: _as_array(total, name) for name, total in totals.items()}
 
 
 def prepare_as_published(photo: np.ndarray, prior: Prior | None, maps: MapSettings, published: Published) -> Prepared:
@@ -95,7 +96,7 @@ def prepare_as_published(photo: np.ndarray, prior: Prior | None, maps: MapSettin
 def restore_as_published(method: Method, images: Example, precision: str, published: Published) -> Example:
     batch = _as_batch(method, images)
     with autocast(batch["mixed"].device, precision):
-        return {name: _as_array(image[0]) for name, image in published.run(method.network, batch).items()}
+        return {name: _as_array(image[0], name) for name, image in published.run(method.network, batch).items()}
 
 
 def _as_batch(method: Method, images: Example) -> Images:
@@ -103,8 +104,20 @@ def _as_batch(method: Method, images: Example) -> Images:
     return method.laid_out({name: image.to(device) for name, image in collate([images]).items()})
 
 
-def _as_array(image: Tensor) -> np.ndarray:
-    return image.float().clamp(0, 1).permute(1, 2, 0).contiguous().cpu().numpy()
+def _as_array(image: Tensor, name: str) -> np.ndarray:
+    return (image if name == CURVE else image.clamp(0, 1)).float().permute(1, 2, 0).contiguous().cpu().numpy()
+
+
+def at_full_size(prepared: Prepared, outputs: Example, strength: float = 1.0, name: str = "result") -> np.ndarray:
+    """That output as (H, W, 3) uint8, at the photo's own size."""
+    if name == "result" and CURVE in outputs:
+        return apply_curve(prepared.photo, strength * outputs[CURVE])
+    return carry(prepared.photo, prepared.working, outputs[name], strength)
+
+
+def estimates(outputs: Example, *left_out: str) -> Example:
+    """What a network estimates besides its result, as (h, w, 3) uint8."""
+    return {name: to_uint8(one) for name, one in outputs.items() if name not in ("result", CURVE, *left_out)}
 
 
 def to_uint8(image: np.ndarray) -> np.ndarray:

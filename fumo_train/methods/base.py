@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from fumo_priors import FumoError, Store
-from fumo_priors.interface import Table, Tables, first_few
+from fumo_priors.interface import MapSettings, Table, Tables, first_few
 
 from ..data.augment import Example
 from ..data.crops import PRIORS, Crops
+from ..data.fresh import FreshPairs
 from ..data.loader import Batch
 from ..data.stores import require_paired, require_same_priors
 from ..settings import SHORT_RUN, TrainSettings
@@ -39,12 +40,14 @@ class Method(nn.Module):
     channels_last: ClassVar[bool] = False  # Whether it runs in that memory layout.
     first_stage: ClassVar[str | None] = None  # The method of the run that it takes as --coarse.
     uses_all_parameters: ClassVar[bool] = False  # In every step. Then several processes need not check.
+    shipped: ClassVar[Path | None] = None  # The weights that the name `light` stands for.
     removes: ClassVar[bool] = True  # Otherwise it brings its own `example` and `validate`.
     best_by: ClassVar[str] = "psnr"  # The validation figure whose highest value marks the best weights.
 
     network: Any
     stores: list[Store]
     held_out: Store | None
+    fresh: FreshPairs | None = None  # Set before `open`, where pairs are to be blended from clean photos.
     example: Callable[[int], Example]  # Example i follows from the seed and i alone.
 
     def __init__(self, settings: TrainSettings) -> None:
@@ -61,6 +64,11 @@ class Method(nn.Module):
     def published(cls, path: Path) -> Published | None:
         """If `path` has weights for this method in its authors' own layout."""
         return None
+
+    @property
+    def maps(self) -> MapSettings:
+        """Those of the images that it trains on."""
+        return self.stores[0].maps if self.stores else MapSettings(size=self.data.crop or "native")
 
     def agrees_with(self, other: "Method", *names: str) -> bool:
         return all(getattr(self.settings, name) == getattr(other.settings, name) for name in names)
@@ -112,9 +120,9 @@ class Method(nn.Module):
         self.stores, self.held_out = stores, held_out
         everything = [*stores, held_out] if held_out else stores
         require_paired(everything)
-        if self.reads_priors():
+        if self.reads_priors() and stores:
             require_same_priors(everything)
-        self.example = crops = Crops(stores, self.data, self.loop.seed, self.reads)
+        self.example = crops = Crops(stores, self.data, self.loop.seed, self.reads, self.fresh)
         self.data = replace(self.data, crop=crops.crop)
 
     def take_first_stage(self, network: nn.Module) -> None:

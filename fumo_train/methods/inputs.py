@@ -1,5 +1,7 @@
 """The one way from a batch to a network's inputs, and from its outputs to images by name."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -7,6 +9,13 @@ from fumo_priors import FumoError
 from fumo_priors.interface import high_frequency
 
 Images = dict[str, Tensor]  # By name, each (B, C, H, W).
+CURVE = "curve"  # An output of nine channels for `along_curve`, which removal applies to the photo at its own size.
+
+
+def along_curve(image: Any, dark: Any, middle: Any, bright: Any) -> Any:
+    """Arrays or tensors in [0, 1], each changed by a parabola with these three control values."""
+    rest = 1 - image
+    return image + rest * (rest * dark + 2 * image * middle) + image * image * bright
 
 
 def model_inputs(images: Images) -> Images:
@@ -35,8 +44,14 @@ def run_padded(model: nn.Module, inputs: Images) -> Images:
     # At least two cells at the coarsest level, since a norm needs more than one.
     below, right = (max(2 * multiple - side, -side % multiple) for side in (height, width))
     padded = {name: F.pad(image, (0, right, 0, below), mode="replicate") for name, image in inputs.items()}
+    try:
+        outputs = named_outputs(model(padded))
+    except RuntimeError as error:
+        if multiple == 1 and "size" in str(error).lower():
+            error.add_note(f"The photo is {width}×{height}. Does the network lack a `multiple` for its sides?")
+        raise
     # A network may give its losses other things too, such as features.
-    images = {name: one for name, one in named_outputs(model(padded)).items() if _is_like(one, padded["mixed"])}
+    images = {name: one for name, one in outputs.items() if _is_like(one, padded["mixed"])}
     if "result" not in images or images["result"].shape[1] != 3:
         raise FumoError("A network must give a `result` with the shape of `mixed`. Does it lack a `multiple`?")
     return {name: image[..., :height, :width] for name, image in images.items()}

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+import msgspec
+
 from fumo_priors import FumoError
 from fumo_priors.interface import Table, expanded, fingerprint
 
@@ -26,11 +28,15 @@ def register(method: AnyMethod) -> AnyMethod:
     name = getattr(method, "name", "")
     if not re.fullmatch(r"[\w-]+", name) or name in ("train", "data"):
         raise FumoError(f"{method.__name__} needs a `name` of letters, digits and dashes, other than train and data.")
-    if unknown := set(method.reads) - PRIORS - {"reflection"}:
+    if unknown := ({method.reads} if isinstance(method.reads, str) else set(method.reads) - PRIORS - {"reflection"}):
         raise FumoError(f"`reads` of {name} takes a tuple of intensity, residual and reflection, not {min(unknown)!r}.")
     if not issubclass(method.Settings, Table):
         raise FumoError(f"`Settings` of {name} must be a subclass of `fumo_train.Settings`.")
     if not _is_ours(method):
+        try:
+            msgspec.json.schema(method.Settings)
+        except TypeError:
+            raise FumoError(f"`Settings` of {name} takes only what TOML can hold. A path is a `str`.") from None
         _import_ours()
         if name in _METHODS and _is_ours(_METHODS[name]):
             raise FumoError(f"{name} is one of fumo's own methods. Give yours another `name`.")

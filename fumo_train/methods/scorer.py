@@ -67,6 +67,8 @@ class ScorerMethod(Method):
         return idle | {"scorer.critical_difference": "it is for the truth teacher"} if is_distilling else idle
 
     def open(self, stores: list[Store], held_out: Store | None) -> None:
+        if self.fresh:
+            raise FumoError("A scorer is fitted on stores, and takes no --clean.")
         self.stores, self.held_out, self.example = stores, held_out, self._example
         if self.settings.teacher == "auto":
             teacher = "evidence" if kind_of(stores[0].identity).is_papers_prior else "truth"

@@ -9,6 +9,7 @@ from fumo_priors.interface import BEST, LATEST, counted, exists, first_few, is_s
 from fumo_priors.interface.datasets import find_overlap, shown_in
 from fumo_priors.interface.models import kind_of
 
+from ..data.fresh import FreshPairs
 from ..runs.description import RECORD, Description, store_label
 from ..settings import OPERATIONAL
 
@@ -31,13 +32,14 @@ def require_papers_prior(store: Store) -> None:
         )
 
 
-def require_no_overlap(stores: list[Store], held_out: Store) -> None:
+def require_no_overlap(stores: list[Store], fresh: FreshPairs | None, held_out: Store) -> None:
     shown = shown_in(held_out.contents)
-    for store in stores:
-        if overlap := find_overlap(shown, shown_in(store.contents)):
+    training = {str(store.path): shown_in(store.contents) for store in stores}
+    for name, theirs in (training | ({"the photos of --clean": fresh.shown} if fresh else {})).items():
+        if overlap := find_overlap(shown, theirs):
             lines = [f"{ours} and {one.other}: {one.why}" for ours, one in overlap.items()]
             raise FumoError(
-                f"{len(overlap):,} of the {counted(len(shown), 'sample')} in {held_out.path} overlap {store.path}, so "
+                f"{len(overlap):,} of the {counted(len(shown), 'sample')} in {held_out.path} overlap {name}, so "
                 f"validation would flatter the model:\n{first_few(lines, 5)}\n"
                 "Split by scene with `fumo manifest --holdout`, or give --allow-overlap."
             )

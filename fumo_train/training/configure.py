@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,6 +12,14 @@ from fumo_priors.interface import Tables, announce, changed, combine, read_confi
 from ..methods.base import Method
 from ..runs.description import Description
 from ..settings import LoopSettings, as_tables, settings_type
+
+
+class Inputs(NamedTuple):
+    """Whether the command names any of these."""
+
+    stores: bool
+    clean: bool
+    validation: bool
 
 
 def processes() -> int:
@@ -25,13 +33,14 @@ def configure(
     init: Description | None,
     config: str | Path | Tables | None,
     options: Tables,
-    has_validation: bool,
+    has: Inputs,
 ) -> Method:
     name, tables = method_type.name, read_config(config)
     if preset not in method_type.presets:
         raise FumoError(f"There is no {preset!r} preset for {name}, which has {' and '.join(method_type.presets)}.")
-    for option, value in options[name].items():
-        if value is not None and option not in method_type.Settings.__struct_fields__:
+    given = [option for option, value in options[name].items() if value is not None]
+    for option in given:
+        if option not in method_type.Settings.__struct_fields__:
             raise FumoError(f"--{option} can have no effect on `train {name}`. Leave it out.")
     if others := [table for table in tables if table not in options and isinstance(tables[table], dict)]:
         raise FumoError(f"[{others[0]}] can have no effect: `train {name}` reads [train], [data] and [{name}].")
@@ -39,11 +48,20 @@ def configure(
     kind, defaults = settings_type(name, method_type.Settings), method_type.presets[preset]
     if earlier:  # An older record lacks the settings that came later.
         earlier.settings = as_tables(combine(kind, earlier.settings))
+    elif init and preset != init.preset:
+        for key, value in as_tables(defaults).get(name, {}).items():
+            if value != (theirs := init.settings[name].get(key)) and key not in {*tables.get(name, ()), *given}:
+                raise FumoError(
+                    f"`{key}` is {value} in the {preset} preset, and {theirs} in the weights of --init. Leave out "
+                    f"--preset, or say which you mean under [{name}]."
+                )
     start = earlier.settings if earlier else defaults | ({name: init.settings[name]} if init else {})
     settings = combine(kind, start, tables, options)
     method = method_type(replace(settings, train=_with_accumulation(settings.train, tables.get("train", {}), earlier)))
-    idle = {} if settings.data.flip else {"data.transpose": "`flip` is false"}
-    refuse_idle(changed(settings, combine(kind, start)), idle | method.idle_settings(has_validation, bool(init)))
+    idle = {} if settings.data.flip else dict.fromkeys(("data.transpose", "data.upside_down"), "`flip` is false")
+    idle |= {} if has.clean else dict.fromkeys(("data.recipe", "data.fresh_share"), "there is no --clean")
+    idle |= {} if has.stores else dict.fromkeys(("data.weights", "data.fresh_share"), "there is no store")
+    refuse_idle(changed(settings, combine(kind, start)), idle | method.idle_settings(has.validation, bool(init)))
     announce(changed(settings, combine(kind, defaults)), f"the {preset} preset's")
     return method
 

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from msgspec.structs import replace
 
 from fumo_priors import FumoError
@@ -20,8 +19,10 @@ from fumo_priors.interface import (
     log,
     sole_writer,
 )
-from fumo_priors.interface.models import keep_scorer, kind_of, out_of_memory_means, where
+from fumo_priors.interface.datasets import Source
+from fumo_priors.interface.models import NO_SCORER, keep_scorer, kind_of, out_of_memory_means, where
 
+from ..data.fresh import FreshPairs
 from ..data.stores import as_paths, describe_store, open_complete
 from ..methods.base import Method
 from ..methods.registry import find_method
@@ -30,8 +31,9 @@ from ..runs.description import RECORD, Description, describe
 from ..runs.weights import Weights, open_weights
 from ..settings import as_tables
 from . import checks
-from .configure import configure, processes
+from .configure import Inputs, configure, processes
 from .loop import make_accelerator, run_loop
+from .stepper import seed_generators
 
 _CACHE = "features"
 
@@ -47,7 +49,7 @@ class TrainResult:
 
 def train(
     kind: str,
-    priors: str | Path | Sequence[str | Path],
+    priors: str | Path | Sequence[str | Path] | None,
     output: str | Path,
     *,
     preset: str | None = None,
@@ -63,6 +65,8 @@ def train(
     allow_overlap: bool = False,
     init: str | Path | None = None,
     plugin: str | Path | None = None,
+    clean: Source | Sequence[Source] | None = None,
+    panoramas: str | Path | None = None,
 ) -> TrainResult:
     """Train the method named `kind` from the stores `priors` into the folder `output`, or continue that run.
 
@@ -89,13 +93,19 @@ def train(
         "data": {"weights": weights},
         kind: {"base": base and str(base), "teacher": teacher},
     }
-    method = configure(method_type, preset, earlier, origin, config, options, bool(validate))
+    method = configure(
+        method_type, preset, earlier, origin, config, options, Inputs(bool(priors), bool(clean), bool(validate))
+    )
 
-    method.open([open_complete(path) for path in as_paths(priors)], open_complete(validate) if validate else None)
+    if not (priors or clean) or (panoramas and not clean):
+        raise FumoError("Name stores with --priors, or photos to blend with --clean and any --panoramas, or both.")
+    method.fresh = FreshPairs(clean, panoramas, run) if clean else None
+    stores = [open_complete(path) for path in as_paths(priors)] if priors else []
+    method.open(stores, open_complete(validate) if validate else None)
     if preset == "paper" and method.reads_priors() and not (allow_light or earlier):
         checks.require_papers_prior(method.stores[0])
     if method.held_out and not (allow_overlap or earlier):
-        checks.require_no_overlap(method.stores, method.held_out)
+        checks.require_no_overlap(method.stores, method.fresh, method.held_out)
 
     description = _describe(method, preset, first, source)
     if earlier:
@@ -107,15 +117,15 @@ def train(
 
 
 def _describe(method: Method, preset: str, first: Weights | None, source: Weights | None) -> Description:
-    store, loop = method.stores[0], method.loop
+    loop, identity = method.loop, method.stores[0].identity if method.stores else NO_SCORER
     description = Description(
         kind=method.name,
         preset=preset,
         settings=as_tables({"train": loop, "data": method.data, method.name: method.settings}),
-        stores=[describe_store(one) for one in method.stores],
+        stores=[describe_store(one) for one in method.stores] + ([method.fresh.describe()] if method.fresh else []),
         validation_store=describe_store(method.held_out) if method.held_out else None,
-        scorer=store.identity,
-        maps=store.maps,
+        scorer=identity,
+        maps=method.maps,
         examples_per_step=loop.batch * loop.accumulation * processes(),
     )
     if source:
@@ -123,12 +133,12 @@ def _describe(method: Method, preset: str, first: Weights | None, source: Weight
         description.init = {"name": source.name, "step": source.description.step, "weights": source.hash}
         description.coarse_hash = source.description.coarse_hash
     if first:
-        if not first.published and first.description.stores[0]["maps"] != store.maps_fingerprint:
+        if not first.published and first.description.stores[0]["maps"] != description.stores[0]["maps"]:
             raise FumoError(f"{first.name} was trained on priors from another scorer or other map settings.")
         log.info(f"Coarse weights: {first}.")
         description.coarse_hash = first.hash
     learnt_from = {one.description.maps.boost_rule for one in (first, source) if one and method.reads_priors()}
-    if kind_of(store.identity).gives_boxes and (rules := learnt_from - {store.maps.boost_rule}):
+    if kind_of(identity).gives_boxes and (rules := learnt_from - {method.maps.boost_rule}):
         log.warning(
             f'Those weights learnt from boost_rule = "{min(rules)}" under [maps], and these stores have another.'
         )
@@ -155,7 +165,7 @@ def _run(method: Method, description: Description, run: Path, first: Weights | N
             claim_folder(run, RECORD, {"format": RUN_FORMAT})
             if method.reads_priors():
                 keep_scorer(description.scorer, method.stores[0].path, run)
-        torch.manual_seed(loop.seed)
+        seed_generators(loop.seed)
         with accelerator.main_process_first():  # It downloads and caches for the others.
             if description.step:
                 method.network = load_network(method, run / LATEST)

@@ -1,6 +1,7 @@
-"""The light scorer's frozen half: DINOv2 features and plain pixel statistics on one grid."""
+"""The frozen half of the light scorer and remover: DINOv2 features and plain pixel statistics on one grid."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -22,7 +23,8 @@ class Backbone(nn.Module):
         self.model = Dinov2Model.from_pretrained(folder).eval().requires_grad_(False)
         self.model.encoder.layer = self.model.encoder.layer[: max(layers)]
         self.layers, self.tokens = layers, tokens
-        self.channels = len(layers) * self.model.config.hidden_size + PIXEL_CHANNELS
+        self.deep_channels = len(layers) * self.model.config.hidden_size
+        self.channels = self.deep_channels + PIXEL_CHANNELS
 
     def grid(self, shape: Shape) -> Shape:
         """About `tokens` cells in the photo's proportions, so that every photo costs the same."""
@@ -38,17 +40,25 @@ class Backbone(nn.Module):
         return resize(image, (rows * self.model.config.patch_size, columns * self.model.config.patch_size))
 
     @torch.no_grad()
+    def deep_features(self, images: Tensor, grid: Sequence[int]) -> Tensor:
+        """(B, rows, columns, deep_channels) float32 for (B, 3, H, W) in [0, 1], which are resized to fit the grid."""
+        if (size := tuple(side * self.model.config.patch_size for side in grid)) != images.shape[2:]:
+            images = F.interpolate(images, size, mode="bilinear")
+        mean, spread = (images.new_tensor(values)[:, None, None] for values in (_IMAGENET_MEAN, _IMAGENET_STD))
+        states = self.model((images - mean) / spread, output_hidden_states=True).hidden_states
+        deep = [F.layer_norm(states[layer][:, 1:].float(), states[layer].shape[-1:]) for layer in self.layers]
+        return torch.cat(deep, dim=2).unflatten(1, tuple(grid))
+
+    @torch.no_grad()
     def features(self, shrunk: np.ndarray) -> Tensor:
         cell = self.model.config.patch_size
         rows, columns = (side // cell for side in shrunk.shape[:2])
         pixels = torch.tensor(shrunk, device=self.model.device) / 255
-        normalised = (pixels - pixels.new_tensor(_IMAGENET_MEAN)) / pixels.new_tensor(_IMAGENET_STD)
         with torch.autocast(pixels.device.type, torch.bfloat16, enabled=has_bfloat16(pixels.device)):
-            states = self.model(normalised.permute(2, 0, 1)[None], output_hidden_states=True).hidden_states
-        deep = [F.layer_norm(states[layer][0, 1:].float(), states[layer].shape[-1:]) for layer in self.layers]
+            deep = self.deep_features(pixels.permute(2, 0, 1)[None], (rows, columns))
 
         # The backbone is trained to ignore exposure and haze, which are the plainest signs of a reflection.
         cells = pixels.reshape(rows, cell, columns, cell, 3).transpose(1, 2).reshape(rows * columns, -1, 3)
         plain = [4 * (value - 0.4) for value in (cells.mean(1), cells.amin(1), cells.amax(1))]
         plain.append(torch.log(cells.std(1) + 0.004) + 3)
-        return torch.cat([*deep, *plain], dim=1).reshape(rows, columns, -1)
+        return torch.cat([deep.flatten(0, 2), *plain], dim=1).reshape(rows, columns, -1)

@@ -65,11 +65,15 @@ def pool_to_patches(cells: Tensor, source_shape: Shape, patch: int) -> Tensor:
         return (down @ cells.permute(2, 0, 1) @ across.T).permute(1, 2, 0)
 
 
+def pin_backbone(model: str, revision: str) -> tuple[str, str]:
+    pinned = pin_model(ScorerSettings(model=model, revision=revision)).settings
+    return pinned.model, pinned.revision
+
+
 def new_head(
     backbone: str, revision: str, layers: tuple[int, ...], tokens: int, width: int, dilations: tuple[int, ...]
 ) -> Head:
-    pinned = pin_model(ScorerSettings(model=backbone, revision=revision)).settings
-    source = (pinned.model, pinned.revision, layers, tokens)
+    source = (*pin_backbone(backbone, revision), layers, tokens)
     return Head(HeadConfig(*source, load_backbone(*source).channels, width, dilations))
 
 

@@ -16,10 +16,10 @@ from fumo_priors.interface import Table
 from ...data.loader import Batch
 from ...settings import SHORT_RUN, Depth, Weight, Width
 from ..base import Method
+from ..cells import average
 from ..losses import decibels, l1
 from ..published import Published
 from ..registry import register
-from .cells import average
 from .losses import Perceptual, exclusion, mask_loss
 from .network import Ragnet, RagnetConfig, discriminator
 from .published import published_ragnet

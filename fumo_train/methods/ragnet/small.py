@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .cells import SUMMARY_CHANNELS, spread, summarise
+from ..cells import SUMMARY_CHANNELS, spread, summarise
 from .network import Decoder, Ragnet, RagnetConfig, decoder_blocks, keep_signal
 
 

@@ -31,6 +31,7 @@ def tiny_head(tmp_path_factory):
 def test_the_demo_runs_the_shipped_head_to_a_report(tmp_path):
     result = fumo("demo", "-o", tmp_path / "demo")
     assert f"Open the report: {tmp_path / 'demo/report.html'}" in result.stdout
+    assert "before-and-after.jpg" in result.stdout and (tmp_path / "demo/before-and-after.jpg").exists()
     summary = inspect_store(tmp_path / "demo/priors.zarr")
     assert summary["complete"] == summary["samples"] == 24 and summary["scorer"]["model"] == "light"
     assert summary["agreement"]["pooled"] > summary["agreement"]["brightness"]["pooled"] + 0.2

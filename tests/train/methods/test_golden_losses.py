@@ -40,6 +40,7 @@ def weights(tmp_path_factory):
         "ragnet small",
         "ragnet paper",
         "scorer small",
+        "remover small",
         "fine-decoder paper",
     ],
 )
@@ -64,6 +65,9 @@ def test_the_losses_are_the_recorded_ones(case, tmp_path, train_tiny, pairs_stor
     if kind == "scorer":
         head = {"backbone": str(weights / "backbone"), "layers": [1, 2], "tokens": 48, "width": 16}
         train(kind, pairs_store, tmp_path / "run", config=EXACT | {"scorer": head})
+    elif kind == "remover":
+        own = {"remover": {"backbone": str(weights / "backbone"), "layers": [1, 2]}, "data": {"crop": 32}}
+        train(kind, None, tmp_path / "run", clean=pairs_store.parent / "pairs/transmission_layer", config=EXACT | own)
     else:
         train_tiny(kind, tmp_path / "run", **options, **(base if kind == "coarse" else {}))
 

@@ -10,8 +10,8 @@ from torchvision.models import vgg
 from fumo_priors import FumoError
 from fumo_train import Remover, train
 from fumo_train.data.loader import collate
+from fumo_train.methods.cells import spread, summarise
 from fumo_train.methods.losses import decibels
-from fumo_train.methods.ragnet.cells import spread, summarise
 from fumo_train.methods.ragnet.losses import Perceptual, exclusion, mask_loss
 from fumo_train.methods.ragnet.network import PartialConv
 from fumo_train.methods.ragnet.small import fitting_cell, unveiled

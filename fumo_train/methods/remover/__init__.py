@@ -1,0 +1,58 @@
+"""`train remover`: fumo's light remover, a small decoder on the light scorer's frozen backbone."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta
+from torch import Tensor, nn
+
+from fumo_priors.interface import Positive, Table
+
+from ...data.loader import Batch
+from ...settings import SHORT_RUN, Depth, Width
+from ..base import Method
+from ..inputs import Images
+from ..losses import sample_mean
+from ..registry import register
+
+
+class RemoverSettings(Table, frozen=True):
+    backbone: str = "facebook/dinov2-small"
+    revision: str = "main"
+    layers: Annotated[tuple[Depth, ...], Meta(min_length=1, max_length=64)] = (3, 6, 9, 12)
+    widths: tuple[Width, Width, Width] = (32, 64, 128)  # At 1/4, 1/8 and 1/16 of the size.
+    error_floor: Positive = 4e-4  # Below this squared error, a photo's loss hardly falls any more.
+
+
+@register
+class LightRemover(Method):
+    name, Settings, shipped = "remover", RemoverSettings, Path(__file__).with_name("light.safetensors")
+    channels_last = uses_all_parameters = True
+    presets: ClassVar = {
+        "small": {
+            "train": SHORT_RUN | {"steps": 2000, "weight_decay": 0.05},
+            "data": {"crop": 176, "short_sides": [176, 256], "upside_down": False, "cache_gb": 1},
+        }
+    }
+
+    def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:
+        return dict.fromkeys(("remover.backbone", "remover.revision") if has_init else (), "it comes with --init")
+
+    def build(self) -> nn.Module:
+        from .network import new_network  # It imports transformers, which is slow.
+
+        return new_network(self.settings.backbone, self.settings.revision, self.settings.layers, self.settings.widths)
+
+    def rebuild(self, config: Any) -> nn.Module:
+        from .network import Network, NetworkConfig
+
+        return Network(msgspec.convert(config, NetworkConfig))
+
+    def fine_tune(self, earlier: Method) -> nn.Module:
+        return earlier.network if self.agrees_with(earlier, "layers", "widths") else super().fine_tune(earlier)
+
+    def losses(self, outputs: Images, batch: Batch) -> dict[str, Tensor]:
+        """The logarithm weighs each photo as a mean PSNR does, so harm to a clean one counts for much."""
+        error = sample_mean((outputs["result"] - batch["target"].contiguous()).square())
+        return {"log_error": (error / self.settings.error_floor).log1p()}
