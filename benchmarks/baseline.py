@@ -96,7 +96,7 @@ class Coarse:
 
     def __init__(self, model):
         self.vae, self.unet, self.control = model.autoencoder.vae, model.unet, model.control
-        self.levels = model.alphas_cumprod
+        self.levels, self.factor = model.alphas_cumprod, model.autoencoder.factor
         self.control.controlnet_cond_embedding = _NoPixelBranch()
         self.control.controlnet_down_blocks = nn.ModuleList(nn.Identity() for _ in range(12))
         self.control.controlnet_mid_block = nn.Identity()
@@ -144,7 +144,7 @@ class Coarse:
     @torch.no_grad()
     def refiner_input(self, mixed, prior, prompt):
         detail = residual(mixed)
-        zeros = mixed.new_zeros(1, 4, mixed.shape[2] // 8, mixed.shape[3] // 8)
+        zeros = mixed.new_zeros(1, 4, *(side // self.factor for side in mixed.shape[2:]))
         latent = self.denoise(zeros, 0, prompt, mixed, prior, detail)
         result = self.vae.decode(latent / self.vae.config.scaling_factor).sample / 2 + 0.5
         return torch.cat([mixed, result, (detail - detail.min()) / (detail.max() - detail.min()), prior], dim=1)

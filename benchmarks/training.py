@@ -2,7 +2,8 @@
 
 python -m benchmarks.training [PAIRS_FOLDER]
 
-Crops are 768 on a GPU. On a CPU they are 256, and 128 for the coarse step. PAIRS_FOLDER adds the loader.
+Crops are 256, and 128 for the coarse step, so that a CPU can do it. PAIRS_FOLDER adds the loader.
+benchmarks.gpu times the paper's own steps.
 """
 
 import gc
@@ -18,99 +19,88 @@ from fumo_priors import export_store, open_store, precompute
 from fumo_train.data.loader import collate
 from fumo_train.inference.restore import autocast
 from fumo_train.methods.fumo.refiner import new_refined_model
-from fumo_train.methods.inputs import model_inputs
 from fumo_train.methods.losses import Lpips, l1, sobel
 from fumo_train.methods.registry import find_method
 from fumo_train.training.loop import make_accelerator
 from fumo_train.training.stepper import Stepper
 from tests.helpers import method_on, read_lines, write_pairs
-from tests.random_diffusion import full_size_model, save_random_alexnet, text_encoder
+from tests.random_diffusion import coarse_model, save_random_alexnet, text_encoder
 
 from . import baseline
 from .harness import DEVICE, ON_GPU, compare, one_core, scratch, seconds
 
-CROP = 768 if ON_GPU else 256
-REPEATS = {"repeats": 5, "warm_up": 2} if ON_GPU else {"repeats": 2, "warm_up": 1}
-# The baseline with bfloat16 switched on is a row of its own, on a GPU.
-THEIR_PRECISIONS = ["float32", "bfloat16"] if ON_GPU else ["float32"]
-OUR_PRECISIONS = ["auto"] if ON_GPU else ["float32", "auto"]
+CROP = 256
+REPEATS = {"repeats": 5, "warm_up": 1}
 
 
 def report(label, theirs, ours):
-    for their_precision, slow in theirs.items():
-        for our_precision, fast in ours.items():
-            compare(f"{label} ({their_precision} against {our_precision})", slow, fast)
+    for precision, fast in ours.items():
+        compare(f"{label} (float32 against {precision})", theirs["float32"], fast)
 
 
-def time_their_steps(parameters, loss, clip):
+def time_their_steps(parameters, passes, clip, **repeats):
+    """Seconds by precision. Each of `passes` gives a loss. On a GPU, the baseline is also timed with bfloat16."""
     optimiser = torch.optim.AdamW(parameters := [one for one in parameters if one.requires_grad], 1e-5)
 
     def step(precision):
-        with autocast(DEVICE, precision):
-            value = loss()
-        value.backward()
+        for loss in passes:
+            with autocast(DEVICE, precision):
+                value = loss() / len(passes)
+            value.backward()
         if clip:
             torch.nn.utils.clip_grad_norm_(parameters, 1)
         optimiser.step()
         optimiser.zero_grad()
 
-    return {
-        precision: seconds(lambda precision=precision: step(precision), **REPEATS) for precision in THEIR_PRECISIONS
-    }
+    precisions = ["float32", "bfloat16"] if ON_GPU else ["float32"]
+    return {precision: seconds(lambda precision=precision: step(precision), **repeats) for precision in precisions}
 
 
-def time_our_steps(method, batch, **changes):
+def their_refiner_loss(refiner, lpips, stacked, target):
+    result = refiner(stacked).float()
+    return (0.5 * l1(result, target) + 0.25 * lpips(result, target) + 0.25 * sobel(result, target)).mean()
+
+
+def time_our_steps(method, batch):
     times, loop = {}, method.loop
-    for precision in OUR_PRECISIONS:
+    for precision in ("float32", "auto"):
         gc.collect()
-        method.loop = replace(loop, precision=precision, **changes)
+        method.loop = replace(loop, precision=precision)
         stepper = Stepper(method, make_accelerator())
         times[precision] = seconds(lambda stepper=stepper: stepper.step(1, iter([batch])), **REPEATS)
         del stepper
     return times
 
 
+def paper_method(store, kind, crop):
+    return method_on(store, kind, find_method(kind).presets["paper"], {"data": {"crop": crop}})
+
+
 def one_batch(store, kind, crop):
-    method = method_on(store.path, kind, find_method(kind).presets["paper"], {"data": {"crop": crop}})
+    method = paper_method(store, kind, crop)
     batch = {name: value.to(DEVICE) for name, value in collate([method.example(0)]).items()}
     return method, batch, [batch[name].contiguous() for name in ("mixed", "target", "intensity")]
 
 
 def coarse_step(model, store, prompt):
-    objective, batch, plain = one_batch(store, "coarse", CROP if ON_GPU else 128)
-    with baseline.Coarse(model.to(DEVICE)) as theirs:
-        slow = time_their_steps(model.parameters(), lambda: theirs.loss(*plain, prompt()), clip=True)
-    objective.network = model
-    report("Coarse step", slow, time_our_steps(objective, batch))
-    if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-        elapsed = time_our_steps(objective, batch, gradient_checkpointing=True)["auto"]
-        print(f"  with gradient checkpointing: {elapsed:.3f} s, {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+    method, batch, plain = one_batch(store, "coarse", CROP // 2)
+    with baseline.Coarse(model) as theirs:
+        slow = time_their_steps(model.parameters(), [lambda: theirs.loss(*plain, prompt())], True, **REPEATS)
+    method.network = model
+    report("Coarse step", slow, time_our_steps(method, batch))
 
 
 def refine_step(model, store, prompt):
-    objective, batch, (mixed, target, prior) = one_batch(store, "refine", CROP)
+    method, batch, (mixed, target, prior) = one_batch(store, "refine", CROP)
     refiner, lpips = baseline.refiner().to(DEVICE), Lpips().to(DEVICE)
-
-    def their_loss(stacked):
-        result = refiner(stacked).float()
-        return (0.5 * l1(result, target) + 0.25 * lpips(result, target) + 0.25 * sobel(result, target)).mean()
-
-    def stack():
-        return coarse.refiner_input(mixed, prior, prompt())
-
     with baseline.Coarse(model) as coarse:
-        stacked = stack()
-        slow_alone = time_their_steps(refiner.parameters(), lambda: their_loss(stacked), clip=False)
-        slow = time_their_steps(refiner.parameters(), lambda: their_loss(stack()), clip=False) if ON_GPU else {}
-    objective.network = new_refined_model(model, objective.settings)
-    objective.prepare(None)
-    if ON_GPU:
-        report("Refine step, with the frozen stage", slow, time_our_steps(objective, batch))
-    first_stage = {"result": model_inputs(batch)["mixed"]}
-    model.forward = lambda inputs: first_stage
-    report("Refiner's step alone", slow_alone, time_our_steps(objective, batch))
-    del model.forward
+        stacked = coarse.refiner_input(mixed, prior, prompt())
+    passes = [lambda: their_refiner_loss(refiner, lpips, stacked, target)]
+    slow = time_their_steps(refiner.parameters(), passes, False, **REPEATS)
+    method.network = new_refined_model(model, method.settings)
+    method.prepare(None)
+    model.forward = lambda inputs: {"result": inputs["mixed"]}
+    report("Refiner's step alone", slow, time_our_steps(method, batch))
 
 
 def loader(pairs, folder, count=40):
@@ -128,24 +118,21 @@ def loader(pairs, folder, count=40):
     torch.set_num_threads(threads)
 
 
-def main(folder):
+def random_setting(folder, crop, full_size=True):
+    """A store's path, a coarse model, and the baseline's way to get its prompt."""
     os.environ["TORCH_HOME"] = str(folder)
     save_random_alexnet(folder)
-    pairs = write_pairs(folder / "pairs", 3, height=2 * CROP, width=3 * CROP)
-    store = open_store(precompute(pairs, folder / "s.zarr", model="brightness", size=CROP).store)
+    pairs = write_pairs(folder / "pairs", 3, height=2 * crop, width=3 * crop)
+    store = precompute(pairs, folder / "s.zarr", model="brightness", size=crop).store
     with torch.device(DEVICE):
-        model, text = full_size_model(), text_encoder(full_size=True).requires_grad_(False)
-
-    def prompt():
-        return text(torch.zeros(1, 77, dtype=torch.long, device=DEVICE))[0]
-
-    coarse_step(model, store, prompt)
-    model.unet.disable_gradient_checkpointing()
-    refine_step(model, store, prompt)
+        model, text = coarse_model(full_size), text_encoder(full_size).requires_grad_(False)
+    return store, model.to(DEVICE), lambda: text(torch.zeros(1, 77, dtype=torch.long, device=DEVICE))[0]
 
 
 if __name__ == "__main__":
     with scratch() as folder:
         if sys.argv[1:]:
             loader(Path(sys.argv[1]), folder)
-        main(folder)
+        store, model, prompt = random_setting(folder, CROP)
+        coarse_step(model, store, prompt)
+        refine_step(model, store, prompt)

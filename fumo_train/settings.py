@@ -19,10 +19,13 @@ PUBLISHED_LONG_SIDE = 1024  # The FUMO authors' results are no larger.
 PAPER_JITTER = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.1}
 # [train] for a small network on a CPU.
 SHORT_RUN: dict[str, Any] = {"steps": 3000, "batch": 8, "learning_rate": 1e-3, "schedule": "cosine"}
-SHORT_RUN |= {"checkpoint_every": 250, "validate_every": 1000, "loader_threads": 1}
+SHORT_RUN |= {"validate_every": 1000, "loader_threads": 1}
 # What may change when a run is continued.
 OPERATIONAL = {
-    *(f"train.{name}" for name in ("steps", "learning_rate", "examples", "batch", "accumulation", "precision")),
+    *(
+        f"train.{name}"
+        for name in ("steps", "learning_rate", "examples", "batch", "accumulation", "precision", "compile")
+    ),
     *(f"train.{name}" for name in ("gradient_checkpointing", "checkpoint_every", "validate_every", "loader_threads")),
     "data.cache_gb",
 }
@@ -45,7 +48,8 @@ class LoopSettings(Table, frozen=True):
     validate_samples: Count = 100
     precision: Literal["auto", "bfloat16", "float32"] = "auto"  # Auto is bfloat16 where the hardware has it.
     gradient_checkpointing: bool | None = None  # By default, on GPUs under 30 GiB.
-    checkpoint_every: Count = 1000
+    compile: bool = False  # With torch.compile, which takes minutes at each start.
+    checkpoint_every: Count | None = None  # In steps. By default, as often as costs under 2% of the time.
     validate_every: Count = 2000
     loader_threads: Annotated[int, Meta(ge=1, le=256)] = 4
 

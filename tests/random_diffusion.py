@@ -66,10 +66,10 @@ def save_tiny_pipeline(folder):
     ).save_pretrained(folder)
 
 
-def full_size_model():
+def coarse_model(full_size=True):
     """fumo's coarse model on Stable Diffusion 2.1's architecture."""
-
-    return assemble(*networks(full_size=True), torch.randn(1, 77, 1024), DDPMScheduler(**SCHEDULE), CoarseSettings())
+    prompt = torch.randn(1, 77, 1024 if full_size else 16)
+    return assemble(*networks(full_size), prompt, DDPMScheduler(**SCHEDULE), CoarseSettings())
 
 
 def save_random_alexnet(torch_home):

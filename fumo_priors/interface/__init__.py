@@ -29,6 +29,7 @@ from ..runtime.files import (
     flush_to_disk,
     is_vacant,
     local_output,
+    lock_of,
     remove_partial_files,
     replaceable,
     replacing,

@@ -11,6 +11,6 @@ def high_frequency(residual: Any) -> Any:
     return (magnitude / magnitude.mean((-2, -1))[..., None, None].clip(min=1e-6)).clip(0, 1)
 
 
-def gate(intensity: Any, high_frequency: Any, beta: float = BETA_MAX, beta_max: float = BETA_MAX) -> Any:
+def gate(intensity: Any, high_frequency: Any, beta: Any = BETA_MAX, beta_max: float = BETA_MAX) -> Any:
     """Factors in [1, 1 + beta_max], from two maps of one shape in [0, 1]."""
     return (1 + beta * intensity * high_frequency).clip(1, 1 + beta_max)

@@ -109,6 +109,10 @@ class Method(nn.Module):
 
     def forward(self, batch: Batch, step: int) -> dict[str, Tensor]:
         """For a method that trains otherwise than by running its network on the inputs. Steps count from 1."""
+        return self.objective(batch)
+
+    def objective(self, batch: Batch) -> dict[str, Tensor]:
+        """The part of a step that `compile` compiles. It must draw nothing at random, and not know the step."""
         return self.losses(run_network(self.network, batch), batch)
 
     def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:

@@ -44,7 +44,14 @@ class Lpips(nn.Module):
         self.network = LearnedPerceptualImagePatchSimilarity("alex").net.requires_grad_(False)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        return self.network(first, second, normalize=True).flatten().float()
+        """Through its layers, since its own `forward` defines a class, which torch.compile cannot trace."""
+        network: Any = self.network
+        states, distances = [network.scaling_layer(2 * image - 1) for image in (first, second)], []
+        for layers, weigh in zip(network.net.children(), network.lins, strict=True):
+            states = [layers(state) for state in states]
+            ours, theirs = (state / (state.float().square().sum(1, keepdim=True) + 1e-8).sqrt() for state in states)
+            distances.append(sample_mean(weigh((ours - theirs).square())))
+        return torch.stack(distances).sum(0)
 
 
 def download(weights: Any, need: str) -> Path:

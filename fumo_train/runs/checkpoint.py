@@ -1,9 +1,13 @@
 """A run's files: its weights, and what is needed to continue it."""
 
 import json
+import multiprocessing
+import os
 import zlib
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from time import monotonic
 
 import msgspec
 import torch
@@ -12,16 +16,31 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from fumo_priors import FumoError
-from fumo_priors.interface import BEST, LATEST, RUN_FORMAT, combine, first_few, flush_to_disk, hide_paths, replacing
+from fumo_priors.interface import (
+    BEST,
+    LATEST,
+    RUN_FORMAT,
+    combine,
+    exists,
+    first_few,
+    flush_to_disk,
+    hide_paths,
+    lock_of,
+    replacing,
+)
 
 from ..methods.base import Method, misfits
 from ..methods.registry import find_method
 from ..settings import settings_type
-from .description import Description, describe
+from .description import RECORD, Description, describe
 
 FROZEN = "frozen.safetensors"
+_SHARE_OF_TIME = 0.015
+_LEAST_SECONDS = 60
+_SAVING = "saving"
 
 State = dict[str, Tensor]
+Files = dict[Path, tuple[State, dict[str, str]]]  # Tensors on the CPU, and metadata.
 
 
 class Checkpoints:
@@ -33,26 +52,51 @@ class Checkpoints:
         if description.step:
             with safe_open(run / LATEST, "pt") as latest:
                 changing = set(latest.keys())
+            if exists(run / BEST):  # It may have been saved after the checkpoint.
+                description.best = describe(run / BEST).best
             frozen = {name: one for name, one in frozen.items() if name not in changing}
         else:
             (run / FROZEN).unlink(missing_ok=True)  # From a start that never reached a checkpoint.
             if state := {name: one for name, one in network.state_dict().items() if name in frozen}:
-                _save({run / FROZEN: (state, _metadata(description))})
+                _save({run / FROZEN: (_apart(state), _metadata(description))})
         self._unchanged = {name: _checksum(one) for name, one in frozen.items()}
+        self._affordable_at = monotonic() + _LEAST_SECONDS
 
-    def save(self, moments: State, is_best: bool) -> None:
-        """Replacing the latest weights commits it, so a crash leaves the old checkpoint or the new."""
-        state, run = self.network.state_dict(), self.run
+    def is_affordable(self) -> bool:
+        """Whether enough training has followed the last saves to pay for them."""
+        return monotonic() >= self._affordable_at
+
+    def save(self, moments: State, is_best: bool, outlive: bool = False) -> None:
+        """Replacing the latest weights commits it, so a crash leaves the old checkpoint or the new.
+
+        With `outlive`, it is finished even if this process is killed meanwhile.
+        """
+        with self._timed():
+            weights, run, current = self._weights(), self.run, optimiser_file(self.run, self.description.step)
+            files = {run / LATEST: weights} | ({run / BEST: weights} if is_best else {})
+            files[current] = _apart(moments), {"format": str(RUN_FORMAT)}
+            outdated = [file for file in run.glob("optimiser-*.safetensors") if file != current]
+            (_save_detached if outlive else _save)(files, outdated)
+        self._affordable_at = max(self._affordable_at, monotonic() + _LEAST_SECONDS)
+
+    def save_best(self) -> None:
+        with self._timed():
+            _save({self.run / BEST: self._weights()})
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = monotonic()
+        yield
+        self._affordable_at = max(self._affordable_at, began) + (monotonic() - began) / _SHARE_OF_TIME
+
+    def _weights(self) -> tuple[State, dict[str, str]]:
+        state = self.network.state_dict()
         # A method may write to frozen parameters itself, as a moving average does.
         self._unchanged = {
             name: old for name, old in self._unchanged.items() if name in state and _checksum(state[name]) == old
         }
-        weights = {name: one for name, one in state.items() if name not in self._unchanged}, _metadata(self.description)
-        best, current = {run / BEST: weights} if is_best else {}, optimiser_file(run, self.description.step)
-        _save({run / LATEST: weights, **best, current: (moments, {"format": str(RUN_FORMAT)})})
-        for file in run.glob("optimiser-*.safetensors"):
-            if file != current:
-                file.unlink()
+        changing = {name: one for name, one in state.items() if name not in self._unchanged}
+        return _apart(changing), _metadata(self.description)
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -124,7 +168,7 @@ def load_optimisers(optimisers: list[torch.optim.Optimizer], discriminator: nn.M
         optimiser.load_state_dict(optimiser.state_dict() | {"state": ours})
 
 
-def _save(files: dict[Path, tuple[State, dict[str, str]]]) -> None:
+def _save(files: Files, outdated: Sequence[Path] = ()) -> None:
     """Write them all, with their metadata, and only then give them their names, the first one last."""
     with ExitStack() as stack:
         for file, (state, metadata) in files.items():
@@ -132,11 +176,35 @@ def _save(files: dict[Path, tuple[State, dict[str, str]]]) -> None:
             partial.touch()
             mode = partial.stat().st_mode  # safetensors would leave the file readable by its owner alone.
             try:
-                save_file(_apart(state), partial, metadata)
+                save_file(state, partial, metadata)
             except SafetensorError as error:
                 raise FumoError(f"Cannot write {file}: {error}") from None
             partial.chmod(mode)
             flush_to_disk(partial)
+    for file in outdated:
+        file.unlink(missing_ok=True)
+
+
+def _save_detached(files: Files, outdated: Sequence[Path]) -> None:
+    """torchrun kills a worker's whole process group 30 s after SIGTERM, and a large checkpoint takes longer."""
+
+    def write() -> None:
+        os.setsid()
+        with lock_of(next(iter(files)).parent, _SAVING):
+            _save(files, outdated)
+
+    writer = multiprocessing.get_context("fork").Process(target=write)
+    writer.start()
+    writer.join()
+    if writer.exitcode:
+        raise FumoError("The last checkpoint could not be saved. The run keeps the one before it.")
+
+
+def wait_for_last_save(run: Path) -> None:
+    """A job that is restarted at once may find its predecessor still writing."""
+    if exists(run / RECORD) and any(run.glob(f"*{_SAVING}*")):
+        with lock_of(run, _SAVING):
+            pass
 
 
 def _apart(state: State) -> State:

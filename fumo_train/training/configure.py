@@ -61,6 +61,8 @@ def configure(
     idle = {} if settings.data.flip else dict.fromkeys(("data.transpose", "data.upside_down"), "`flip` is false")
     idle |= {} if has.clean else dict.fromkeys(("data.recipe", "data.fresh_share"), "there is no --clean")
     idle |= {} if has.stores else dict.fromkeys(("data.weights", "data.fresh_share"), "there is no store")
+    if method_type.forward is not Method.forward and method_type.objective is Method.objective:
+        idle["train.compile"] = f"{name} has a `forward` of its own, and no `objective`"
     refuse_idle(changed(settings, combine(kind, start)), idle | method.idle_settings(has.validation, bool(init)))
     announce(changed(settings, combine(kind, defaults)), f"the {preset} preset's")
     return method

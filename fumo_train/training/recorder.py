@@ -1,6 +1,7 @@
 """The main process's duties in a run: progress, logs, validation and checkpoints."""
 
 import json
+import os
 from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
@@ -44,15 +45,24 @@ class Recorder:
             self._save(is_best=False)
             log.warning(f"Validation failed. {self.run} is saved at step {step:,}.")
             raise
-        if step % settings.checkpoint_every == 0 or description.validation or is_last or stopping:
+        if stopping:
+            self._save(is_best, outlive="TORCHELASTIC_RUN_ID" in os.environ)
+        elif is_last or self._is_due():
             self._save(is_best)
+        elif is_best:
+            self.checkpoints.save_best()
 
     def close(self) -> None:
         self.bar.close()
         self.board.close()
 
-    def _save(self, is_best: bool) -> None:
-        self.checkpoints.save(optimiser_state(self.stepper.optimisers, self.method.discriminator), is_best)
+    def _is_due(self) -> bool:
+        if every := self.method.loop.checkpoint_every:
+            return self.description.step % every == 0 or bool(self.description.validation)
+        return self.checkpoints.is_affordable()
+
+    def _save(self, is_best: bool, outlive: bool = False) -> None:
+        self.checkpoints.save(optimiser_state(self.stepper.optimisers, self.method.discriminator), is_best, outlive)
 
     def _log(self, group: str, values: dict[str, float]) -> None:
         for name, value in values.items():

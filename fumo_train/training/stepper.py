@@ -50,6 +50,8 @@ class Stepper:
                 checkpointing = torch.cuda.get_device_properties(device).total_memory < _ROOMY_GPU_BYTES
         if checkpointing and hasattr(method.network, "enable_gradient_checkpointing"):
             method.network.enable_gradient_checkpointing()
+        if settings.compile:
+            method.objective = torch.compile(method.objective, dynamic=False)  # type: ignore[method-assign]
         self._frozen = {name: one for name, one in method.network.named_parameters() if not one.requires_grad}
         groups = [_trained_groups(method)]
         groups += [[{"params": method.discriminator.parameters()}]] if method.discriminator else []

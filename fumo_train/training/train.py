@@ -26,7 +26,7 @@ from ..data.fresh import FreshPairs
 from ..data.stores import as_paths, describe_store, open_complete
 from ..methods.base import Method
 from ..methods.registry import find_method
-from ..runs.checkpoint import load_network
+from ..runs.checkpoint import load_network, wait_for_last_save
 from ..runs.description import RECORD, Description, describe
 from ..runs.weights import Weights, open_weights
 from ..settings import as_tables
@@ -74,6 +74,7 @@ def train(
     run's own settings, or for a new run its preset.
     """
     run, method_type = local_output(output), find_method(kind, plugin)
+    wait_for_last_save(run)
     earlier = describe(run / LATEST) if exists(run / LATEST) else None
     if not earlier:
         checks.require_no_work_in(run)

@@ -1,12 +1,8 @@
 """Between images in [0, 1] and the latents that the coarse U-Net works on."""
 
-from collections.abc import Callable
-
 from diffusers import AutoencoderKL
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-Noise = Callable[[Tensor], Tensor]  # Standard normal noise shaped like its argument.
 
 
 class StableAutoencoder(nn.Module):
@@ -15,13 +11,13 @@ class StableAutoencoder(nn.Module):
         self.vae = vae
         self.factor = 2 ** (len(vae.config.block_out_channels) - 1)
 
-    def encode_mixed(self, mixed: Tensor, noise: Noise | None = None) -> Tensor:
-        """A sample of the latent, or its mode if no `noise` is given."""
+    def encode_mixed(self, mixed: Tensor, noise: Tensor | None = None) -> Tensor:
+        """A sample of the latent, from standard normal `noise` of its shape, or else its mode."""
         latent = self.vae.encode(2 * mixed - 1).latent_dist
         mean = latent.mean.float()
-        return (mean + latent.std * noise(mean) if noise else mean) * self.vae.config.scaling_factor
+        return (mean if noise is None else mean + latent.std * noise) * self.vae.config.scaling_factor
 
-    def encode_target(self, target: Tensor, mixed: Tensor, noise: Noise) -> Tensor:
+    def encode_target(self, target: Tensor, mixed: Tensor, noise: Tensor | None) -> Tensor:
         return self.encode_mixed(target, noise)
 
     def decode(self, latent: Tensor, mixed: Tensor) -> Tensor:
@@ -38,10 +34,10 @@ class FixedAutoencoder(nn.Module):
     channels = 12
     _SCALE = 4  # Brings typical values near unit variance.
 
-    def encode_mixed(self, mixed: Tensor, noise: Noise | None = None) -> Tensor:
+    def encode_mixed(self, mixed: Tensor, noise: Tensor | None = None) -> Tensor:
         return self._fold(mixed - 0.5)
 
-    def encode_target(self, target: Tensor, mixed: Tensor, noise: Noise) -> Tensor:
+    def encode_target(self, target: Tensor, mixed: Tensor, noise: Tensor | None) -> Tensor:
         return self._fold(target - mixed)
 
     def decode(self, latent: Tensor, mixed: Tensor) -> Tensor:

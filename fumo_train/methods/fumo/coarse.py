@@ -95,25 +95,28 @@ class Coarse(Method):
         return network
 
     def forward(self, batch: Batch, step: int) -> dict[str, Tensor]:
-        model, settings, mixed = self.network, self.settings, batch["mixed"]
+        model, mixed = self.network, batch["mixed"]
+        shape = (model.unet.config.in_channels, *(side // model.autoencoder.factor for side in mixed.shape[2:]))
         # A generator for each sample, so that its noise is the same in any batch and on any device.
         generators = [torch.Generator().manual_seed(seed) for seed in batch["seed"].tolist()]
+        noises = ("mixed_noise", "target_noise", "noise") if model.config.vae else ("noise",)
+        drawn = {name: torch.stack([torch.randn(shape, generator=one) for one in generators]) for name in noises}
+        drawn["chances"] = torch.stack([torch.rand(2, generator=one) for one in generators])
+        drawn["beta"] = torch.tensor(self._beta(step))
+        return self.objective(batch | {name: one.to(mixed.device) for name, one in drawn.items()})
 
-        def noise_like(latent: Tensor) -> Tensor:
-            return torch.stack([torch.randn(latent.shape[1:], generator=one) for one in generators]).to(latent.device)
-
+    def objective(self, batch: Batch) -> dict[str, Tensor]:
+        model, settings, mixed, chances = self.network, self.settings, batch["mixed"], batch["chances"]
         with torch.no_grad():
-            condition = model.autoencoder.encode_mixed(mixed, noise_like)
-            clean = model.autoencoder.encode_target(batch["target"], mixed, noise_like)
-        noise = noise_like(clean)
-        draws = torch.stack([torch.rand(2, generator=one) for one in generators]).to(mixed.device)
-        t = (draws[:, 0] * min(settings.timesteps, len(model.alphas_cumprod))).long()
+            condition = model.autoencoder.encode_mixed(mixed, batch.get("mixed_noise"))
+            clean = model.autoencoder.encode_target(batch["target"], mixed, batch.get("target_noise"))
+        t = (chances[:, 0] * min(settings.timesteps, len(model.alphas_cumprod))).long()
 
         def noised(alphas: Tensor) -> Tensor:
-            return alphas.sqrt().view(-1, 1, 1, 1) * clean + (1 - alphas).sqrt().view(-1, 1, 1, 1) * noise
+            return alphas.sqrt().view(-1, 1, 1, 1) * clean + (1 - alphas).sqrt().view(-1, 1, 1, 1) * batch["noise"]
 
-        noisy = noised(model.alphas_cumprod[-1]) * (draws[:, 1] >= settings.zero_input).view(-1, 1, 1, 1)
-        predicted = model.denoise(condition, model_inputs(batch), self._beta(step), noisy, t)
+        noisy = noised(model.alphas_cumprod[-1]) * (chances[:, 1] >= settings.zero_input).view(-1, 1, 1, 1)
+        predicted = model.denoise(condition, model_inputs(batch), batch["beta"], noisy, t)
         return {"latent": (predicted - noised(model.alphas_cumprod[t])).square().mean((1, 2, 3))}
 
     def reached(self, step: int) -> dict[str, float]:

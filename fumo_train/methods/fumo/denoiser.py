@@ -58,7 +58,12 @@ class CoarseModel(nn.Module):
         return {"result": self.autoencoder.decode(latent, mixed)}
 
     def denoise(
-        self, condition: Tensor, inputs: Images, beta: float, noisy: Tensor | None = None, t: Tensor | None = None
+        self,
+        condition: Tensor,
+        inputs: Images,
+        beta: float | Tensor,
+        noisy: Tensor | None = None,
+        t: Tensor | None = None,
     ) -> Tensor:
         """The target's latent at step `t` (B,), from the mixed image's. Inference leaves out `noisy` and `t`."""
         if noisy is None or t is None:
@@ -67,7 +72,8 @@ class CoarseModel(nn.Module):
         else:
             skips, time = self._encode(self.unet, noisy, t)
         residuals, _ = self._encode(self.control, condition, t)
-        gates = {size: self._gate(inputs, size, beta) for size in {residual.shape[2:] for residual in residuals}}
+        sizes = dict.fromkeys(residual.shape[2:] for residual in residuals)
+        gates = {size: self._gate(inputs, size, beta) for size in sizes}
         *skips, state = (
             skip + residual * gates[residual.shape[2:]].to(residual.dtype)
             for skip, residual in zip(skips, residuals, strict=True)
@@ -90,7 +96,7 @@ class CoarseModel(nn.Module):
             state.setdefault(f"{prefix}alphas_cumprod", alphas)
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def _gate(self, inputs: Images, size: torch.Size, beta: float) -> Tensor:
+    def _gate(self, inputs: Images, size: torch.Size, beta: float | Tensor) -> Tensor:
         mode = self.config.gate
         intensity, detail = (
             F.adaptive_avg_pool2d(inputs[name], (size[0], size[1]))
@@ -103,7 +109,7 @@ class CoarseModel(nn.Module):
     def _encode(self, network: Any, latent: Tensor, t: Tensor) -> tuple[list[Tensor], Tensor]:
         """The outputs of the down blocks and the middle block, and the embedding of `t`."""
         time = network.time_embedding(network.time_proj(t))
-        outputs = [state := network.conv_in(latent.contiguous(memory_format=torch.channels_last))]
+        outputs = [state := network.conv_in(latent)]
         for block in network.down_blocks:
             state, block_outputs = block(state, temb=time, **self._attention_to(block, state))
             outputs += block_outputs
@@ -111,6 +117,8 @@ class CoarseModel(nn.Module):
 
     def _frozen_at_rest(self, like: Tensor, t: Tensor) -> tuple[list[Tensor], Tensor]:
         """The frozen half's answer to a zero latent at t = 0, which depends on nothing but the size."""
+        if torch.compiler.is_compiling():  # Filling the cache would compile the step a second time.
+            return self._encode(self.unet, torch.zeros_like(like), t)
         key = (like.shape, like.device, torch.is_autocast_enabled(like.device.type))
         if not self._frozen_cache or self._frozen_cache[0] != key:
             self._frozen_cache = key, self._encode(self.unet, torch.zeros_like(like), t)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
 from helpers import HUB_COMMIT, cache_on_hub, fumo, method_on, tiny_settings, write_pairs, write_toml
-from random_diffusion import full_size_model, networks, save_random_alexnet, save_tiny_pipeline
+from random_diffusion import coarse_model, networks, save_random_alexnet, save_tiny_pipeline
 from safetensors.torch import load_file
 from scipy import ndimage
 
@@ -187,7 +187,7 @@ def test_both_stages_take_a_step_at_full_size(tmp_path, precompute, alexnet):
         losses = Stepper(method, loop.make_accelerator()).step(1, iter([collate([method.example(0)])]))
         assert all(loss > 0 for loss in losses.values()) and not torch.equal(watched, before)
 
-    coarse = full_size_model()
+    coarse = coarse_model()
     assert sum(one.numel() for one in coarse.unet.parameters()) == 865_910_724
     step("coarse", coarse, coarse.control.conv_in.weight)
     refined = new_refined_model(coarse, RefineSettings())
@@ -215,3 +215,14 @@ def test_a_downloaded_base_loads_offline_and_its_commit_is_recorded(tmp_path, pi
     errors = fumo(*command, "--allow-light", "--config", config, env=offline).stderr
     assert describe(tmp_path / "run/latest.safetensors").model["base_commit"] == HUB_COMMIT
     assert re.search(r"Training on the .*, in b?float\d\d, with 4 examples a step", errors)
+
+
+def test_lpips_is_the_one_of_torchmetrics(tmp_path, monkeypatch):
+    from random_diffusion import save_random_alexnet
+
+    from fumo_train.methods.losses import Lpips
+
+    save_random_alexnet(tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    lpips, pair = Lpips(), torch.rand(2, 3, 3, 64, 80)
+    torch.testing.assert_close(lpips(*pair), lpips.network(*pair, normalize=True).flatten())

@@ -1,15 +1,20 @@
+import functools
 import math
 import os
 import shutil
 import signal
 import subprocess
+import sys
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from helpers import FUMO, REPOSITORY, before_step, fumo, launch_two, snapshot, tiny_settings, wait_until, write_toml
+from random_diffusion import save_random_alexnet, save_tiny_pipeline
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch._dynamo.testing import CompileCounter
 
 from fumo_priors import FumoError, open_store
 from fumo_priors.runtime.weights import weights_hash
@@ -21,7 +26,9 @@ from fumo_train.methods.registry import find_method
 from fumo_train.runs import checkpoint
 from fumo_train.runs.description import describe
 from fumo_train.settings import settings_type
+from fumo_train.training import recorder
 from fumo_train.training import train as training
+from fumo_train.training.stepper import Stepper
 
 
 def assert_same_tensors(first, second):
@@ -68,7 +75,7 @@ def test_two_processes_and_accumulation_match_a_larger_batch(tmp_path, train_tin
 
 
 def test_sigterm_saves_and_exits(tmp_path, pairs_store):
-    config = write_toml(tmp_path / "c.toml", tiny_settings("ragnet"))
+    config = write_toml(tmp_path / "c.toml", tiny_settings("ragnet", {"train": {"checkpoint_every": 5}}))
     command = ["train", "ragnet", "--priors", pairs_store, pairs_store, "--weights", "1,2", "-o", tmp_path / "run"]
     command += ["--preset", "small", "--config", config, "--steps", "100000", "--validate", pairs_store]
     command += ["--allow-overlap"]
@@ -236,3 +243,85 @@ def test_the_papers_step_has_four_examples(tmp_path, pairs_store, monkeypatch, p
 def test_a_setting_that_cannot_act_is_refused(tmp_path, train_tiny, kind, options, message):
     with pytest.raises(FumoError, match=message):
         train_tiny(kind, tmp_path / "run", **options)
+
+
+@pytest.mark.parametrize("kind", ["coarse", "refine"])
+def test_a_compiled_step_is_one_graph_that_trains_the_same(tmp_path, train_tiny, monkeypatch, kind):
+    save_tiny_pipeline(tmp_path / "base")
+    save_random_alexnet(tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    options = {"preset": "paper", "allow_light": True, "steps": 3}
+    first = {"base": tmp_path / "base"}
+    if kind == "refine":
+        first = {"coarse": train_tiny("coarse", tmp_path / "coarse", **options | first | {"steps": 1}).run}
+    graphs = CompileCounter()  # It traces as inductor would, and then runs the graph as it is.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=graphs, fullgraph=True))
+    for name in ("eager", "compiled"):
+        config = {"train": {"compile": name == "compiled", "examples": 2}}
+        config |= {"refine": {"lpips": 0.25}} if kind == "refine" else {}
+        train_tiny(kind, tmp_path / name, config=config, **options, **first)
+    assert graphs.frame_count == 1
+    eager, compiled = (load_file(tmp_path / name / "latest.safetensors") for name in ("eager", "compiled"))
+    torch.testing.assert_close(compiled, eager)
+
+
+def test_compile_is_refused_where_nothing_would_be_compiled(tmp_path, train_tiny):
+    with pytest.raises(FumoError, match=r"compile.*no effect"):
+        train_tiny("ragnet", tmp_path, config={"train": {"compile": True}})
+
+
+@pytest.mark.parametrize("save_seconds", [0.1, 40])
+def test_checkpoints_follow_the_clock_and_take_under_two_percent(tmp_path, train_tiny, monkeypatch, save_seconds):
+    clock, saves, step, save = [0.0], [], Stepper.step, checkpoint._save
+
+    def slow_step(self, number, passes):
+        clock[0] += 100
+        return step(self, number, passes) if number == 1 else {}
+
+    def slow_save(*arguments):
+        saves.append(clock[0])
+        clock[0] += save_seconds
+        save(*arguments)
+
+    monkeypatch.setattr(checkpoint, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(checkpoint, "_save", slow_save)
+    monkeypatch.setattr(Stepper, "step", slow_step)
+    train_tiny("ragnet", tmp_path, steps=120)
+    assert saves[0] == 100 and max(np.diff(saves)) <= max(101, 70 * save_seconds)
+    assert (len(saves) - 1) * save_seconds < 0.02 * clock[0]
+
+
+def test_best_weights_saved_after_the_last_checkpoint_stay_best(tmp_path, train_tiny, pairs_store, monkeypatch):
+    scores = iter([10, 30, 20, 20])
+    monkeypatch.setattr(recorder, "validate_removal", lambda method: ({"psnr": next(scores)}, None))
+    options = {"config": {"train": {"validate_every": 1}}, "validate": pairs_store}
+    train_tiny("ragnet", tmp_path, steps=1, **options)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        before_step(patch, 3, lambda _: 1 / 0)
+        train_tiny("ragnet", tmp_path, steps=3, **options)
+    assert describe(tmp_path / "latest.safetensors").step == 1
+    train_tiny("ragnet", tmp_path, steps=3, **options)
+    assert describe(tmp_path / "best.safetensors").validation == {"psnr": 30}
+
+
+def test_the_save_at_sigterm_outlives_torchruns_kill(tmp_path, pairs_store):
+    script, saving = tmp_path / "slow_disk.py", tmp_path / "saving"
+    script.write_text(f"""
+import os, pathlib, signal, time, fumo_train
+from fumo_train.runs import checkpoint
+from fumo_train.training.stepper import Stepper
+
+step, flush = Stepper.step, checkpoint.flush_to_disk
+Stepper.step = lambda *arguments: os.kill(os.getpid(), signal.SIGTERM) or step(*arguments)
+checkpoint.flush_to_disk = lambda file: (pathlib.Path({str(saving)!r}).touch(), time.sleep(1), flush(file))
+config = {tiny_settings("ragnet")}
+fumo_train.train("ragnet", {str(pairs_store)!r}, {str(tmp_path / "run")!r}, preset="small", config=config)
+""")
+    worker = subprocess.Popen(
+        [sys.executable, script], env=os.environ | {"TORCHELASTIC_RUN_ID": "1"}, start_new_session=True
+    )
+    wait_until(saving.exists, worker)
+    os.killpg(worker.pid, signal.SIGKILL)  # As torchrun does when its 30 s are over.
+    assert worker.wait() == -signal.SIGKILL and not (tmp_path / "run/latest.safetensors").exists()
+    assert train("ragnet", pairs_store, tmp_path / "run", steps=1).step == 1
+    assert len(list((tmp_path / "run/logs").iterdir())) == 1  # It found the step done.
