@@ -9,6 +9,7 @@ import signal
 import sys
 from collections import Counter
 from pathlib import Path
+from shlex import quote
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -19,7 +20,7 @@ from typer.core import TyperCommand
 import fumo_priors
 import fumo_train
 from fumo_priors.errors import FumoError
-from fumo_priors.runtime.progress import counted, first_few, log
+from fumo_priors.runtime.progress import counted, first_few, human_bytes, log
 
 if TYPE_CHECKING:
     from fumo_priors.datasets.sources import Source
@@ -208,6 +209,7 @@ def precompute(
     verify: Annotated[bool, Option("--verify", help="First read the store back, and redo what is damaged.")] = False,
     add: Annotated[bool, Option("--add", help="Keep the store's sources that share photos with these.")] = False,
     replace: Annotated[bool, Option("--replace", help="Make the store list exactly these sources.")] = False,
+    limit: Annotated[int | None, Option(metavar="N", help="Take a seeded sample of N photos, to try a scorer.")] = None,
     mixed: Mixed = None,
     target: Target = None,
     reflection: Reflection = None,
@@ -229,6 +231,7 @@ def precompute(
         verify=verify,
         add=add,
         replace=replace,
+        limit=limit,
     )
     counts, names = result.sources.values(), Counter(Path(origin).name for origin in result.sources)
     by_source = [
@@ -274,6 +277,63 @@ def inspect(
     for file in filter(None, (html, png)):
         log.info(f"Wrote {file}")
     raise typer.Exit(1 if summary["damaged"] else 0)
+
+
+@command
+def curate(
+    store: StorePath,
+    output: Annotated[Path, _output("FILE", "The manifest to write (.jsonl).")],
+    against: Annotated[list[str] | None, Option(metavar="STORE...", help="Drop what overlaps these stores.")] = None,
+    keep: Annotated[list[str] | None, Option(metavar="ID|FLAG...", help="Keep these samples or kinds of flag.")] = None,
+    drop: Annotated[list[str] | None, Option(metavar="ID|FLAG...", help="Drop these, flagged or not.")] = None,
+    align: Annotated[bool, Option("--align", help="Keep shifted pairs, with moved copies of their targets.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a manifest that differs.")] = False,
+) -> None:
+    """Write a manifest without the flagged samples.
+
+    The flags are duplicate, overlap, other-scene, turned, swapped, no-difference and shifted.
+    """
+    result = fumo_priors.curate_store(
+        store, output, against=against or (), keep=keep or (), drop=drop or (), align=align, overwrite=overwrite
+    )
+    kinds = Counter(flags[0].kind for flags in result.left_out.values())
+    _say(f"{output}: {counted(result.kept, 'sample')} kept" + f", {result.aligned:,} of them aligned" * align)
+    reasons = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+    _say(
+        f"{output.with_name(result.left_out_list.name)}: {len(result.left_out):,} left out"
+        + f" ({reasons})" * bool(kinds)
+    )
+    _say(f"To list only the kept ones in the store: fumo precompute {quote(str(output))} -o {quote(store)} --replace")
+
+
+@command
+def compare(
+    stores: Annotated[list[str], Argument(metavar="STORE...", help="Stores that share photos.")],
+    maps: Annotated[list[Path] | None, Option(metavar="TOML...", help="Map settings to try on the evidence.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", help="Use a seeded sample of N photos.")] = None,
+    png: Annotated[Path | None, Option(metavar="FILE", help="Draw the photos on which they differ most.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say which scorer, prompt or map settings follow the true reflection best."""
+    from fumo_priors.report.comparison_text import format_comparison
+
+    result = fumo_priors.compare_stores(stores, maps=maps or (), limit=limit, png=png)
+    if png:
+        log.info(f"Wrote {png}")
+    print(json.dumps(result, indent=2)) if as_json else _say(format_comparison(result))
+
+
+@command
+def prune(
+    store: StorePath,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what it would free.")] = False,
+    evidence: Annotated[bool, Option("--evidence", help="Also free the scorer's answers for unlisted photos.")] = False,
+) -> None:
+    """Free the old maps and the unlisted samples of a store."""
+    result = fumo_priors.prune_store(store, dry_run=dry_run, evidence=evidence)
+    parts = [f"{human_bytes(result.old_maps)} of old maps", f"{human_bytes(result.unlisted)} of unlisted samples"]
+    parts.append(f"{human_bytes(result.evidence)} of their evidence" if evidence else "no evidence")
+    _say(f"{store}: {'would free about' if dry_run else 'freed'} {human_bytes(result.freed)} ({', '.join(parts)})")
 
 
 @command

@@ -4,7 +4,10 @@ from .errors import FumoError as FumoError
 from .jobs.export import export_store as export_store
 from .jobs.manifest import make_manifest as make_manifest
 from .jobs.precompute import precompute as precompute
+from .report.comparison import compare_stores as compare_stores
+from .report.curation import curate_store as curate_store
 from .report.inspection import inspect_store as inspect_store
+from .store.prune import prune_store as prune_store
 from .store.reader import Sample as Sample
 from .store.reader import Store as Store
 from .store.reader import open_store as open_store

@@ -102,7 +102,7 @@ def test_a_setting_kept_from_an_earlier_run_is_announced(tmp_path, store, precom
     assert "maps.size = 96, maps.temperature = 2.0, run.checkpoint_seconds = 5.0." in errors
 
 
-@pytest.mark.parametrize("moment", ["maps/*/zarr.json", "maps/*/*-of-1"])
+@pytest.mark.parametrize("moment", ["images/*/zarr.json", "images/*/*-of-1"])
 def test_ctrl_c_in_the_map_stage_is_quiet_and_the_job_continues(tmp_path, store, moment):
     command = ["precompute", write_photos(tmp_path / "photos", 40), "-o", store, "--model=brightness"]
     # A shell's background job would pass on that it ignores the signal.

@@ -7,6 +7,7 @@ import os
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,8 @@ from typing import Any, Literal
 import msgspec
 
 from ..errors import FumoError
+from ..priors.extra import is_extra_name
+from ..runtime.files import local_output, write_whole
 from ..runtime.progress import log
 from .roles import TARGET_WORDS, words
 
@@ -37,6 +40,7 @@ class Entry:
     prior: str | None = None  # A float `.npy` intensity map made elsewhere.
     group: str | None = None  # The scene. Samples of one group never fall on both sides of a split.
     cut_from: str | None = None  # The hash and the signature of the photo that a synthetic pair's scene came from.
+    extra: dict[str, str] | None = None  # The user's own maps, by name.
     half: Half | None = None  # Set where its source holds both halves of a dataset.
     problem: str | None = None  # Why it cannot be used, where the listing already shows that.
 
@@ -88,10 +92,28 @@ def manifest_bytes(entries: Iterable[Entry], manifest_folder: Path) -> bytes:
     rows = (
         {"id": entry.id}
         | {role: relative(file) for role in ROLES if (file := getattr(entry, role))}
+        | ({"extra": {name: relative(file) for name, file in entry.extra.items()}} if entry.extra else {})
         | {key: value for key in _LABELS if (value := getattr(entry, key))}
         for entry in entries
     )
     return msgspec.json.Encoder().encode_lines(rows)
+
+
+def manifest_path(output: str | Path) -> Path:
+    if (path := local_output(output)).suffix != ".jsonl":
+        raise FumoError(f"A manifest's name must end in .jsonl, which {path} does not.")
+    return path
+
+
+@contextmanager
+def write_manifests(contents: dict[Path, bytes], overwrite: bool) -> Iterator[None]:
+    """Refuse before the block if any would replace other contents, and write them after it."""
+    for path, content in contents.items():
+        if not overwrite and path.exists() and path.read_bytes() != content:
+            raise FumoError(f"{path} exists and would change. Give --overwrite, or another name.")
+    yield
+    for path, content in contents.items():
+        write_whole(path, content)
 
 
 def _lines(text: str, suffix: str) -> Rows:
@@ -129,7 +151,7 @@ def _check_unknown_keys(keys: set[str], entries: list[Entry], path: Path) -> Non
     """Other tools' keys do no harm, but a misspelt one would lose the targets or the scenes."""
     for written in sorted(keys):
         parts = set(words(written))
-        meant = difflib.get_close_matches(written.lower(), ["group", "target", "reflection"], 1, 0.8)
+        meant = difflib.get_close_matches(written.lower(), ["group", "target", "reflection", "extra"], 1, 0.8)
         meant += ["target"] * bool(parts & {*TARGET_WORDS, "clean"}) + ["group"] * bool(parts & {"group", "scene"})
         if meant and not all(getattr(entry, meant[0]) for entry in entries):
             raise FumoError(f"{path}: fumo does not know the key `{written}`. Rename it to `{meant[0]}`, or remove it.")
@@ -160,7 +182,10 @@ def _entry(row: dict[str, Any], folder: str, ignored: set[str]) -> Entry:
     fields: dict[str, Any] = {}
     for written, value in row.items():
         key = _KEYS.get(written.strip().lower())
-        if key is None:
+        if written.strip().lower().partition(".")[0] == "extra":
+            if maps := _extra(written.strip(), value, folder):
+                fields["extra"] = fields.get("extra", {}) | maps
+        elif key is None:
             ignored.update({written} if value not in (None, "") else ())
         elif value is None or value == "":
             continue
@@ -168,14 +193,29 @@ def _entry(row: dict[str, Any], folder: str, ignored: set[str]) -> Entry:
             raise ValueError(f"`{key}` is given twice, once as `{written}`.")
         elif key not in ROLES and type(value) in (str, int):
             fields[key] = str(value).strip()
-        elif not isinstance(value, str) or any(character < " " for character in value):
-            raise ValueError(f"`{written}` must be plain text, not {value!r}. In paths, use / or \\\\.")
         else:
-            file = os.path.expanduser(value.strip().replace("\\", "/"))  # noqa: PTH111 (pathlib is slow)
-            fields[key] = posixpath.normpath(posixpath.join(folder, file))
+            fields[key] = _path(written, value, folder)
     if "mixed" not in fields:
         raise ValueError(f"no `mixed` (or `conditioning_image`) among its keys: {', '.join(row)}.")
     return Entry(**{"id": "", **fields})
+
+
+def _path(key: str, value: Any, folder: str) -> str:
+    if not isinstance(value, str) or any(character < " " for character in value):
+        raise ValueError(f"`{key}` must be plain text, not {value!r}. In paths, use / or \\\\.")
+    file = os.path.expanduser(value.strip().replace("\\", "/"))  # noqa: PTH111 (pathlib is slow)
+    return posixpath.normpath(posixpath.join(folder, file))
+
+
+def _extra(key: str, value: Any, folder: str) -> dict[str, str]:
+    """From `"extra": {"depth": PATH}`, or from a column `extra.depth`."""
+    maps = {key.partition(".")[2]: value} if "." in key else value or {}
+    if not isinstance(maps, dict):
+        raise ValueError('`extra` takes paths by name, as in {"depth": "1.npy"}. In a CSV, name a column extra.depth.')
+    for name in maps:
+        if not is_extra_name(name):
+            raise ValueError(f"{name!r} cannot name an extra map. Use letters and digits, and no name of fumo's own.")
+    return {name: _path(name, path, folder) for name, path in maps.items() if path not in (None, "")}
 
 
 def _name_by_path(entries: list[Entry], folder: str) -> None:

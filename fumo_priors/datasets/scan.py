@@ -25,14 +25,17 @@ def scan(
 
     def row(entry: Entry) -> SampleRow:
         named = {role: path for role in roles if (path := getattr(entry, role))}
-        problem = entry.problem or next((problems[p] for p in named.values() if p in problems), None)
+        extra = sorted(entry.extra.items()) if entry.extra else []
+        paths = [*named.values(), *(path for _, path in extra)]
+        problem = entry.problem or next((problems[path] for path in paths if path in problems), None)
         if with_priors and not entry.prior:
             problem = problem or "its line has no `prior` to import"
         if problem := problem or _unequal_sizes({role: files[path] for role, path in named.items()}):
             return SampleRow(entry.id, 0, problem=problem)
         hashes = {role: files[path].hash for role, path in named.items()}
         labels = {"group": entry.group or "", "cut_from": entry.cut_from or ""}
-        return SampleRow(entry.id, 0, files[entry.mixed].shape, **labels, **hashes)
+        own = tuple((name, files[path].hash) for name, path in extra)
+        return SampleRow(entry.id, 0, files[entry.mixed].shape, **labels, **hashes, extra=own)
 
     return {listing.origin: [row(entry) for entry in listing.entries] for listing in listings if listing.entries}, files
 
@@ -43,7 +46,11 @@ def _read_files(
     """The readable files, and the others' problems, by their paths."""
     entries = [entry for listing in listings for entry in listing.entries if not entry.problem]
     paths = {path: role for role in roles for entry in entries if (path := getattr(entry, role))}
-    files = {path: known[path] for path in paths if path in known and known[path].stamp == _stamp(path)}
+    files = {path: known[path] for path in paths if path in known and all(known[path].shape)}
+    for path in (path for entry in entries if entry.extra for path in entry.extra.values() if path not in paths):
+        paths[path] = "extra"
+        files |= {path: known[path]} if path in known else {}
+    files = {path: file for path, file in files.items() if file.stamp == _stamp(path)}
     problems, shapes = {}, dict[Shape, Shape]()
 
     def read(batch: list[str]) -> int:
@@ -75,6 +82,8 @@ def _stamp(path: str) -> str | None:
 
 def _read_file(path: str, role: str) -> FileRow:
     stamp, data = _stamp(path), read_bytes(path)
+    if role == "extra":  # Its shape is judged when it is stored.
+        return FileRow(stamp or "", content_hash(data), (0, 0))
     shape = prior_shape(io.BytesIO(data), path) if role == "prior" else Picture(data, path).shape
     return FileRow(stamp or "", content_hash(data), shape)
 

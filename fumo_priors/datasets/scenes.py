@@ -41,7 +41,7 @@ def shown_in(contents: Contents) -> list[Shown]:
     paths = {file.hash: path for path, file in read_files(contents.path).items()} if has_folders else {}
     shown = []
     for row in contents.complete:
-        statistics = contents.maps[row.key].row.statistics
+        statistics = contents.statistics(row)
         pictures = [(row.mixed, statistics.signature), (row.target, statistics.target_signature)]
         folder = paths.get(row.mixed, "").rpartition(f"/{row.group}/")[0] if row.group else ""
         shown.append(Shown(row.id, pictures[: 1 + bool(row.target)], row.group, row.cut_from, folder))

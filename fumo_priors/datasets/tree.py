@@ -19,10 +19,12 @@ _RAW = ".3fr .arw .cr2 .cr3 .crw .dng .erf .iiq .kdc .mos .mrw .nef .nrw .orf .p
 _OTHER = ".bpg .dds .exr .hdr .jpx .jxl .jxr .pcx .pfm .psb .psd .qoi .tga .wdp .xcf"
 UNREAD_SUFFIXES = frozenset(f"{_RAW} {_OTHER}".split())
 SYNTHESIS_RECORD, SYNTHESIS_MANIFEST = "synth.json", "manifest.jsonl"
+ALIGNMENT_RECORD = "curate.json"
 # The record that each command leaves in its output folder, and the keys that it has besides `format`.
 _RECORD_KEYS = {
     SYNTHESIS_RECORD: {"recipe", "seed", "size", "photos", "undecodable"},
-    "remove.json": {"weights", "strength", "maps"},
+    "remove.json": {"weights", "strength", "maps", "files"},
+    ALIGNMENT_RECORD: set(),
     "export.json": {"manifests"},
     "run.json": set(),
     "demo.json": set[str](),

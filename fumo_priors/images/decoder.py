@@ -105,19 +105,23 @@ class Picture:
         is_whole = self.format == "png" or (self.format == "jpeg" and self.data.endswith(_END_OF_JPEG))
         return is_rgb and is_whole and self.orientation == 1
 
-    def pixels(self, shrink: int = 1) -> np.ndarray:
-        """(H, W, 3) uint8 RGB, or RGBA if it has alpha, as stored: not yet upright. `shrink` divides the sides."""
+    def pixels(self, shrink: int = 1, scale: int = 1) -> np.ndarray:
+        """(H, W, 3) uint8 RGB, or RGBA if it has alpha, as stored: not yet upright.
+
+        `shrink` divides the sides. So does `scale`, which is for a JPEG only, and spares most of its decoding.
+        """
+        options = {"shrink": scale} if scale > 1 else {}
         with self._decoding():
             if self._pillow:
                 return np.asarray(_pillow_rgb(self._pillow).reduce(shrink))
             try:
-                return _vips_rgb(self._open_with_vips(data=self._data_to_decode()), shrink)
+                return _vips_rgb(self._open_with_vips(data=self._data_to_decode(), **options), shrink)
             except pyvips.Error:
                 if self.format != "jpeg" or self.data.endswith(_END_OF_JPEG):
                     raise
                 # Some phones leave out the end marker. The pixels are whole if what follows makes no difference.
                 ended, padded = (
-                    _vips_rgb(pyvips.Image.jpegload_buffer(self.data + end, access="sequential", fail_on=level), shrink)
+                    _vips_rgb(self._open_with_vips(self.data + end, fail_on=level, **options), shrink)
                     for end, level in ((_END_OF_JPEG, "warning"), (b"\xaa" * 64 + _END_OF_JPEG, "error"))
                 )
                 if not np.array_equal(ended, padded):

@@ -15,6 +15,7 @@ from .decoder import Picture
 MAX_FILE_BYTES = 2 * 10**9
 MAX_ENLARGED_PIXELS = 24_000_000  # At short side 768, a strip 40 times as long as it is wide.
 _SHRINK_EARLY_PIXELS = 40_000_000
+_SCALE_MARGIN = 1.25
 
 
 def content_hash(data: bytes) -> str:
@@ -47,12 +48,17 @@ def read_image(path: str | Path, expected_hash: str | None = None, size: Shape |
     return decode(open_picture(path, expected_hash), size)
 
 
-def decode(picture: Picture, size: Shape | None = None) -> np.ndarray:
-    """`read_image` for a file that is already open."""
-    (height, width), shrink = picture.shape, 1
+def decode(picture: Picture, size: Shape | None = None, quickly: bool = False) -> np.ndarray:
+    """`read_image` for a file that is already open. `quickly` lets a large JPEG be decoded at a reduced scale."""
+    (height, width), shrink, scale = picture.shape, 1, 1
+    if size and quickly and picture.format == "jpeg":
+        # The scale must cut no pixel off, and leave enough for the last resizing to average out its aliasing.
+        fitting = (n for n in (8, 4, 2) if height % n == width % n == 0 and height >= _SCALE_MARGIN * n * size[0])
+        scale = next(fitting, 1)
+        height, width = height // scale, width // scale
     if size and height * width > _SHRINK_EARLY_PIXELS:  # So that the whole photo is never in memory.
         shrink = max(1, min(height // size[0], width // size[1]) // 2)
-    pixels = upright(picture.pixels(shrink)[..., :3], picture.orientation)
+    pixels = upright(picture.pixels(shrink, scale)[..., :3], picture.orientation)
     return resize(pixels, size) if size else pixels
 
 

@@ -20,6 +20,7 @@ from ..images.pixels import (
 )
 from ..images.png import text_chunk, with_chunks
 from ..images.png import texts as png_texts
+from ..priors.extra import fit_extra, is_extra_name, read_extra, resize_extra
 from ..priors.gate import BETA_MAX, gate, high_frequency
 from ..priors.residual import residual_of
 from ..runtime.files import (

@@ -1,34 +1,28 @@
 """The two stages side by side: each photo goes on to the maps once its evidence is committed."""
 
-import math
-import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import BadInput, FumoError
+from ..errors import BadInput
 from ..images.pixels import fit_short_side
-from ..runtime.files import is_remote
-from ..runtime.progress import counted, human_bytes, log
 from ..scorers.registry import load_scorer
 from ..settings import Settings
 from ..store.contents import failure_key
-from ..store.records import Catalog, EvidenceIndex, EvidenceRow, Marker, SampleRow, read_record
+from ..store.records import Catalog, EvidenceIndex, EvidenceRow, Marker, Need, SampleRow, read_record
 from ..store.snapshot import Coverage, Located, locate_evidence
-from ..store.writer import Writer
+from ..store.writer import Writer, open_folders
 from .cluster import local_cluster
 from .map_task import MapWork
-from .pending import Backlog, Pending
+from .pending import Backlog, Claims, Pending
 from .scoring import Unscored, score
+from .space import check_space
 
 if TYPE_CHECKING:
     from .mapping import MapJob
-
-# Compressed bytes a pixel, as measured on real photos.
-_IMAGE_BYTES, _PRIOR_BYTES = 2.6, 1.0
 
 
 @dataclass
@@ -60,8 +54,8 @@ class Stages:
         self, writer: Writer, before: Coverage, settings: Settings, listed: list[SampleRow], paths: dict[str, str]
     ) -> None:
         self.writer, self.before, self.settings = writer, before, settings
-        self.causes: dict[str, str] = {}  # By `failure_key`, or by the hash of a layer.
-        self.claimed_layers: set[str] = set()
+        self.causes: dict[Need, str] = {}
+        self.claims = Claims(before)
         self.maps: MapJob | None = None
         self.scored, self.samples = 0, len(listed)
         self.problems = {sample.id: sample.problem for sample in listed if sample.problem}
@@ -71,8 +65,7 @@ class Stages:
                 by_photo[sample.mixed].append(sample)
         self.pending = sum(map(len, by_photo.values()))
         self.backlog = Backlog(
-            Pending(samples, {key: paths[key] for one in samples for key in (one.mixed, one.prior, *one.layers) if key})
-            for samples in by_photo.values()
+            Pending(samples, {key: paths[key] for one in samples for key in one.files}) for samples in by_photo.values()
         )
 
     def run(self, only: str | None) -> PrecomputeResult:
@@ -91,8 +84,7 @@ class Stages:
         is_done = after.is_scored if only == "scores" else after.is_complete
         causes, failures, mapped = {}, dict(self.problems), 0
         for sample in (sample for photo in self.backlog for sample in photo.samples):
-            keys = (failure_key(sample), *sample.layers)
-            if cause := next((self.causes[key] for key in keys if key in self.causes), None):
+            if cause := next((self.causes[need] for need in sample.needs if need in self.causes), None):
                 causes[failure_key(sample)] = cause
             if not is_done(sample):
                 failures[sample.id] = cause or _why_pending(sample, after)
@@ -110,42 +102,25 @@ class Stages:
         return True
 
     def _fail(self, photo: Pending, cause: str) -> None:
-        self.causes |= dict.fromkeys(map(failure_key, photo.samples), cause)
+        self.causes |= {("intensity", sample.key): cause for sample in photo.samples}
 
     def _start_maps(self, stack: ExitStack, scored_only: bool) -> None:
         samples = (sample for photo in filter(self._fits, self.backlog) for sample in photo.distinct)
-        if not (total := self._check_space(filter(self.before.is_scored, samples) if scored_only else samples)):
+        if not (total := check_space(self.before, filter(self.before.is_scored, samples) if scored_only else samples)):
             return
+        open_folders(self.before)
         theirs = self.settings.run.scheduler
         address = (lambda: theirs) if theirs else stack.enter_context(local_cluster(self.settings.run.workers, total))
         from .mapping import MapJob, dask_client  # Slow to import, and a finished store needs none of it.
 
         client = stack.enter_context(dask_client(address(), is_ours=not theirs))
-        self.maps = MapJob(client, self.before.maps_folder, self.writer.name, self.before.root, total)
+        self.maps = MapJob(client, self.before.path, self.writer.name, self.before.root, total)
         stack.callback(self.maps.close)
         if self.before.is_imported:
             self.maps.add(work for photo in self.backlog for work in self._map_work(photo, None))
         for part in self.before.evidence_parts:
             self.maps.add(self._map_work_of(part))
         self.maps.advance()
-
-    def _check_space(self, samples: Iterable[SampleRow]) -> int:
-        """Refuse if the disk cannot hold these samples. Gives their number."""
-        count, needed, layers = 0, 0.0, set[str]()
-        for sample in samples:
-            height, width = fit_short_side(sample.shape, self.settings.maps.size)
-            needed += height * width * (_PRIOR_BYTES + (1 + len(self._claim_layers(sample, layers))) * _IMAGE_BYTES)
-            count += 1
-        free = math.inf if is_remote(self.writer.path) else shutil.disk_usage(self.writer.path).free
-        message = f"The maps and images of {counted(count, 'sample')} will take about {human_bytes(needed)}"
-        if needed > free:
-            raise FumoError(
-                f"{message}, and {self.writer.path} has {human_bytes(free)} free. Make room, use a smaller --size, "
-                "or start with --only scores."
-            )
-        if count:
-            log.info(f"{message}.")
-        return count
 
     def _unscored(self) -> Iterator[Unscored]:
         for photo in self.backlog:
@@ -186,18 +161,12 @@ class Stages:
 
     def _map_work(self, photo: Pending, evidence: Located[EvidenceRow] | None) -> Iterator[MapWork]:
         for sample in photo.distinct if self._fits(photo) else []:
-            new_layers = self._claim_layers(sample, self.claimed_layers)
-            if new_layers or sample.key not in self.before.maps:
-                size = fit_short_side(sample.shape, self.settings.maps.size)
-                yield MapWork(sample, size, photo.paths, evidence, new_layers)
+            if needs := self.claims.first_to_need(sample):
+                size, images = fit_short_side(sample.shape, self.settings.maps.size), self.before.keys["images"]
+                parts = {one: part for one in sample.pair if (part := images.part_of(one))}
+                yield MapWork(sample, size, photo.paths, evidence, needs, parts)
             else:
                 self._skip(1)
-
-    def _claim_layers(self, sample: SampleRow, claimed: set[str]) -> list[str]:
-        """Those that this sample is the first to need."""
-        new = [one for one in dict.fromkeys(sample.layers) if one not in claimed and one not in self.before.layers]
-        claimed.update(new)
-        return new
 
     def _skip(self, samples: int) -> None:
         if self.maps:

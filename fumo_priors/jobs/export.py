@@ -17,7 +17,7 @@ from ..runtime.files import claim_folder, local_output, write_whole
 from ..runtime.progress import progress_bar
 from ..runtime.threads import thread_count
 from ..settings import fingerprint
-from ..store.contents import read_files
+from ..store.contents import SourceFiles
 from ..store.reader import Store, open_store
 from ..store.records import SampleRow
 
@@ -70,9 +70,7 @@ def export_store(store: str | Path, output: str | Path, *, workers: int | None =
 class _Exporter:
     def __init__(self, store: Store, folder: Path) -> None:
         self.store, self.folder = store, folder
-        self.paths: dict[str, list[str]] = {}
-        for path, file in read_files(store.path).items():
-            self.paths.setdefault(file.hash, []).append(path)
+        self._source = SourceFiles(store.path).find
 
     def export(self, row: SampleRow) -> dict[str, str] | str:
         """The sample's line, or the cause of its failure."""
@@ -106,9 +104,3 @@ class _Exporter:
         if not copy.exists():
             write_whole(copy, encode(decode(picture)))
         return str(copy)
-
-    def _source(self, content: str, sample_id: str = "") -> str:
-        """Of the files with this content, one that still exists, and the sample's own if it is among them."""
-        if content not in self.paths:
-            raise BadInput("its source file has been edited since; run precompute again")
-        return max(self.paths[content], key=lambda path: (Path(path).exists(), path.endswith(sample_id)))

@@ -5,14 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..datasets.manifest import Entry, manifest_bytes
+from ..datasets.manifest import Entry, manifest_bytes, manifest_path, write_manifests
 from ..datasets.scenes import Shown, scene_labels
 from ..datasets.sources import Source, read_source
 from ..datasets.splits import hold_out
 from ..errors import BadInput, FumoError
 from ..images.decoder import Picture
 from ..images.pixels import content_hash, decode, fit_short_side, read_bytes
-from ..runtime.files import local_output, write_whole
 from ..runtime.progress import log, progress_bar
 from ..runtime.threads import thread_count
 from ..store.records import SIGNATURE_SIDE
@@ -42,9 +41,7 @@ def make_manifest(
     About `holdout` of them, in whole scenes, go to `NAME.holdout.jsonl` instead, and a dataset's
     published test pairs to `NAME.test.jsonl`. A file with other contents is kept, unless `overwrite`.
     """
-    output = local_output(output)
-    if output.suffix != ".jsonl":
-        raise FumoError(f"A manifest's name must end in .jsonl, which {output} does not.")
+    output = manifest_path(output)
     if not 0 <= holdout < 1:
         raise FumoError(f"The held-out fraction must lie between 0 and 1, not {holdout}.")
     if seed and not holdout:
@@ -60,21 +57,17 @@ def make_manifest(
         output.with_suffix(".test.jsonl"): [entry for entry in usable if split_real and entry.half == "test"],
     }
     contents = {path: manifest_bytes(entries, path.parent) for path, entries in files.items() if entries}
-    for path, content in contents.items():
-        if not overwrite and path.exists() and path.read_bytes() != content:
-            raise FumoError(f"{path} exists and would change. Give --overwrite, or another name.")
-    for path in files:
-        if path in contents:
-            write_whole(path, contents[path])
-        elif path.exists():
-            log.warning(f"{path} is no part of this split, and stays as it is.")
+    with write_manifests(contents, overwrite):
+        for path in files:
+            if path not in contents and path.exists():
+                log.warning(f"{path} is no part of this split, and stays as it is.")
     written = {path: len(files[path]) for path in contents}
     paired = {path: sum(bool(entry.target) for entry in files[path]) for path in contents}
     return ManifestResult(written, paired, failures | listing.unread, listing.unmatched)
 
 
 def _missing_file(entry: Entry) -> str | None:
-    files = (entry.mixed, entry.target, entry.reflection, entry.prior)
+    files = (entry.mixed, entry.target, entry.reflection, entry.prior, *(entry.extra or {}).values())
     return next((f"{file} is missing" for file in files if file and not Path(file).is_file()), None)
 
 

@@ -1,23 +1,25 @@
-"""Making one part of the store from source files and evidence. This is what runs on a worker."""
+"""Making and committing what a batch of samples lacks. This is what runs on a worker."""
 
 import functools
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ..errors import BadInput, FumoError
-from ..images.pixels import read_image, resize
+from ..errors import BadInput, DamagedStore, FumoError
+from ..images.pixels import decode, open_picture
 from ..priors.boxes import BoxStatus
+from ..priors.extra import read_extra
 from ..priors.imported import patch_scores, read_prior
-from ..priors.intensity import intensity_map, to_levels
+from ..priors.intensity import stored_intensity, to_levels
 from ..priors.patches import expected_scores
 from ..priors.residual import lowpass
 from ..settings import Shape
-from ..store.arrays import checksum, read_evidence, write_part
-from ..store.contents import failure_key
-from ..store.records import EvidenceRow, LayerRow, MapIndex, MapRow, Root, SampleRow, Statistics
-from ..store.snapshot import Located
+from ..store.arrays import read_evidence, read_stored, write_images
+from ..store.records import EvidenceRow, Kind, Need, Root, SampleRow, Statistics
+from ..store.snapshot import Located, Snapshot
 from ..store.statistics import measure
 
 
@@ -27,64 +29,64 @@ class MapWork:
     size: Shape  # In the store.
     paths: dict[str, str]  # Of its files, by their hashes.
     evidence: Located[EvidenceRow] | None  # None where the intensity is imported.
-    new_layers: list[str]  # The layers that this sample is the one to store.
+    needs: list[Need]  # What this sample is the one to store.
+    parts: dict[str, Path]  # Those that already hold its images, by the images' hashes.
 
 
-def make_part(folder: Path, writer: str, root: Root, batch: list[MapWork]) -> dict[str, str]:
-    """Commit one part with all of `batch` that can be made. Gives the others' causes, by `failure_key`."""
-    if not folder.is_dir():
-        raise FumoError(f"A worker cannot see {folder}. The store and the photos must be on a shared disk.")
-    padded = tuple(np.max([work.size for work in batch], axis=0))
-    arrays = {
-        "mixed": np.zeros((len(batch), *padded, 3), np.uint8),
-        "lowpass": np.zeros((len(batch), *padded, 3), np.uint8),
-        "intensity": np.zeros((len(batch), *padded), np.uint8),
-        "layers": np.zeros((sum(len(work.new_layers) for work in batch), *padded, 3), np.uint8),
-    }
-    index, causes = MapIndex([], []), {}
-
-    def put(name: str, place: int, image: np.ndarray) -> int:
-        arrays[name][place, : image.shape[0], : image.shape[1]] = image
-        return checksum(image)
-
-    # Frames of one scene come in a row, and share their target.
-    read_layer = functools.lru_cache(maxsize=2)(read_image)
+def make_parts(store: Path, writer: str, root: Root, batch: list[MapWork]) -> dict[Need, str]:
+    """Commit all that `batch` needs and that can be made, in a part for each kind. Gives the causes for the rest."""
+    if not store.is_dir():
+        raise FumoError(f"A worker cannot see {store}. The store and the photos must be on a shared disk.")
+    maker, causes = _Maker(Snapshot(store, root)), {}
+    made: dict[Kind, dict[str, np.ndarray]] = defaultdict(dict)
     for work in batch:
-        # Other samples count on these layers, even if this one fails.
-        for layer in work.new_layers:
+        for kind, key in work.needs:  # Each by itself, as other samples may count on it even if this one fails.
             try:
-                image = read_layer(work.paths[layer], layer, work.size)
-                index.layers.append(LayerRow(layer, work.size, put("layers", len(index.layers), image)))
+                made[kind][key] = maker.make(work, kind, key)
             except BadInput as error:
-                causes[failure_key(work.sample)] = causes[layer] = str(error)
-        try:
-            target_hash = work.sample.target
-            target = read_layer(work.paths[target_hash], target_hash, work.size) if target_hash else None
-            maps, statistics = _make_maps(work, target, root)
-        except BadInput as error:
-            causes[failure_key(work.sample)] = str(error)
-            continue
-        checksums = {name: put(name, len(index.rows), image) for name, image in maps.items()}
-        index.rows.append(MapRow(work.sample.key, work.size, checksums, statistics))
-
-    if index.rows or index.layers:
-        filled = {name: len(index.layers if name == "layers" else index.rows) for name in arrays}
-        write_part(folder, writer, {name: array[: filled[name]] for name, array in arrays.items()}, index)
+                causes[kind, key] = str(error)
+    for kind, folder in maker.store.folders.items():
+        write_images(folder, writer, made[kind], maker.statistics if kind == "intensity" else [])
     return causes
 
 
-def _make_maps(work: MapWork, target: np.ndarray | None, root: Root) -> tuple[dict[str, np.ndarray], Statistics]:
-    sample = work.sample
-    photo = read_image(work.paths[sample.mixed], sample.mixed, min(work.size, sample.shape))
-    mixed = resize(photo, work.size)
-    boxes: tuple[np.ndarray, BoxStatus]
-    if work.evidence:
-        evidence = read_evidence(work.evidence)
-        intensity = intensity_map(photo, evidence, root.maps, work.size)
-        scores, boxes = expected_scores(evidence.logits, root.maps.temperature), evidence.boxes()
-    else:
-        intensity = read_prior(work.paths[sample.prior], sample.prior, sample.shape, work.size)
-        scores = patch_scores(intensity, sample.shape, root.scorer.settings, root.maps)
-        boxes = (np.empty((0, 4)), "not asked")
-    maps = {"mixed": mixed, "lowpass": lowpass(mixed, root.maps.residual_levels), "intensity": to_levels(intensity)}
-    return maps, measure(mixed, target, maps["intensity"], scores, boxes, sample.shape)
+class _Maker:
+    def __init__(self, store: Snapshot) -> None:
+        self.store, self.root = store, store.root
+        self.statistics: list[Statistics] = []  # Of each intensity, in order.
+        self._stacks = functools.lru_cache(maxsize=4)(store.read_stacks)
+        self._images = functools.lru_cache(maxsize=4)(self._read)  # Frames of one scene come in a row.
+
+    def make(self, work: MapWork, kind: Kind, key: str) -> np.ndarray:
+        if kind == "extra":
+            content = key.partition("/")[0]
+            return read_extra(work.paths[content], content, work.sample.shape, work.size)
+        if kind == "intensity":
+            return self._intensity(work)
+        image = self._image(work, key)
+        return image if kind == "images" else lowpass(image, self.root.maps.residual_levels)
+
+    def _image(self, work: MapWork, content: str) -> np.ndarray:
+        return self._images(content, work.paths[content], work.parts.get(content), work.size)
+
+    def _read(self, content: str, path: str, part: Path | None, size: Shape) -> np.ndarray:
+        for stack in self._stacks(part) if part else []:
+            if stack.kind == "images" and content in stack.index.keys:
+                with suppress(DamagedStore):  # `--verify` mends that.
+                    return read_stored(stack.stored(stack.index.keys.index(content)))
+        return decode(open_picture(path, content), size, quickly=True)
+
+    def _intensity(self, work: MapWork) -> np.ndarray:
+        sample, maps = work.sample, self.root.maps
+        mixed, target = self._image(work, sample.mixed), self._image(work, sample.target) if sample.target else None
+        boxes: tuple[np.ndarray, BoxStatus]
+        if work.evidence:
+            evidence = read_evidence(work.evidence)
+            intensity = stored_intensity(mixed, evidence, maps)
+            scores, boxes = expected_scores(evidence.logits, maps.temperature), evidence.boxes()
+        else:
+            imported = read_prior(work.paths[sample.prior], sample.prior, sample.shape, work.size)
+            scores = patch_scores(imported, sample.shape, self.root.scorer.settings, maps)
+            intensity, boxes = to_levels(imported), (np.empty((0, 4)), "not asked")
+        self.statistics.append(measure(mixed, target, intensity, scores, boxes, sample.shape))
+        return intensity

@@ -1,4 +1,4 @@
-"""The Dask stage: batches of scored samples go to workers, each of which commits one part."""
+"""The Dask stage: batches of scored samples go to workers, each of which commits its own parts."""
 
 import math
 import time
@@ -15,9 +15,8 @@ from distributed.comm import CommClosedError
 from ..errors import FumoError
 from ..priors.intensity import require_guided_filter
 from ..runtime.progress import log, progress_bar
-from ..store.contents import failure_key
-from ..store.records import Root
-from .map_task import MapWork, make_part
+from ..store.records import Need, Root
+from .map_task import MapWork, make_parts
 
 PART_SAMPLES = 256
 PART_BYTES = 200 * 2**20  # Uncompressed. Writing a part takes about twice this in memory.
@@ -25,10 +24,10 @@ _LONGEST_WAIT = 120  # Seconds that scored samples wait for their part to fill.
 
 
 class MapJob:
-    def __init__(self, client: Client, folder: Path, writer: str, root: Root, total: int) -> None:
-        self._causes: dict[str, str] = {}
+    def __init__(self, client: Client, store: Path, writer: str, root: Root, total: int) -> None:
+        self._causes: dict[Need, str] = {}
         self._client = client
-        self._destination = (folder, writer, root)
+        self._destination = (store, writer, root)
         self._bar = progress_bar("Maps", total)
         self._threads, self._counted_at = 0, -math.inf
         # A small job is cut finer, so that it still keeps every worker busy.
@@ -52,8 +51,8 @@ class MapJob:
         while len(self._running) < 3 * self._count_threads() and (batch := self._next_batch(longest_wait)):
             self._running[self._client.submit(_run, _Opaque(*self._destination, batch), pure=False)] = batch
 
-    def finish(self) -> dict[str, str]:
-        """Wait for every part. Gives the causes of failures, as `make_part` does."""
+    def finish(self) -> dict[Need, str]:
+        """Wait for every part. Gives the causes of failures, as `make_parts` does."""
         self.advance(longest_wait=0)
         while self._running:
             next(as_completed(self._running, loop=self._client.loop))
@@ -91,25 +90,25 @@ class MapJob:
             raise FumoError("The Dask scheduler has gone. Run again to continue.") from None
         except KilledWorker:
             cause = "every worker that tried its part died, probably for lack of memory"
-            self._causes |= {failure_key(work.sample): cause for work in batch}
+            self._causes |= {need: cause for work in batch for need in work.needs}
         self._bar.update(len(batch))
 
 
 def part_capacity(work: MapWork) -> int:
     """How many samples like this one fit in a part."""
-    channels = 7 + 3 * len(work.sample.layers)
+    channels = 7 + 3 * len(work.sample.layers) + 12 * len(work.sample.extra)
     return max(1, PART_BYTES // (work.size[0] * work.size[1] * channels))
 
 
 class _Opaque:
     """A task's arguments. Dask would otherwise search every nested list and dataclass for futures."""
 
-    def __init__(self, folder: Path, writer: str, root: Root, batch: list[MapWork]) -> None:
-        self.arguments = (folder, writer, root, batch)
+    def __init__(self, store: Path, writer: str, root: Root, batch: list[MapWork]) -> None:
+        self.arguments = (store, writer, root, batch)
 
 
-def _run(task: _Opaque) -> dict[str, str]:
-    return make_part(*task.arguments)
+def _run(task: _Opaque) -> dict[Need, str]:
+    return make_parts(*task.arguments)
 
 
 @contextmanager

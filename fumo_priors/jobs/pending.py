@@ -7,7 +7,8 @@ import msgspec
 
 from ..errors import FumoError
 from ..store.contents import failure_key
-from ..store.records import Row, SampleRow
+from ..store.records import Need, Row, SampleRow
+from ..store.snapshot import Coverage
 
 
 class Pending(Row):
@@ -20,6 +21,26 @@ class Pending(Row):
     def distinct(self) -> list[SampleRow]:
         """Copies of a sample share all of its work."""
         return list({failure_key(sample): sample for sample in self.samples}.values())
+
+
+class Claims:
+    """Shares out what the store lacks, so that an array that many samples need is made once."""
+
+    def __init__(self, coverage: Coverage) -> None:
+        self._stored, self._photo = coverage.keys, ""
+        self._shared: set[Need] = set()
+        self._of_photo: set[Need] = set()  # A photo's samples come in a row, so these need not be kept for long.
+
+    def first_to_need(self, sample: SampleRow) -> list[Need]:
+        if sample.mixed != self._photo:
+            self._photo, self._of_photo = sample.mixed, set()
+        new = []
+        for need in sample.needs:
+            claimed = self._of_photo if need[1].startswith(sample.mixed) else self._shared
+            if need not in claimed and need[1] not in self._stored[need[0]]:
+                claimed.add(need)
+                new.append(need)
+        return new
 
 
 class Backlog:

@@ -1,5 +1,6 @@
 """`precompute`: from sources to a store, scoring and mapping only what is not there yet."""
 
+import heapq
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,13 +27,15 @@ from ..settings import (
     announce,
     changed,
     combine,
+    fingerprint,
     option_tables,
     read_config,
     refuse_idle,
 )
-from ..store.catalog import OnSharing
+from ..store.catalog import OnSharing, samples_of
 from ..store.contents import read_files
 from ..store.location import store_path
+from ..store.records import Catalog, read_record
 from ..store.writer import Writer, existing_root, has_results
 from .coordinator import PrecomputeResult, Stages
 
@@ -56,6 +59,7 @@ def precompute(
     verify: bool = False,
     add: bool = False,
     replace: bool = False,
+    limit: int | None = None,
 ) -> PrecomputeResult:
     """Create `store`, or continue it, with the priors of every photo in `sources`.
 
@@ -79,6 +83,8 @@ def precompute(
     recorded = msgspec.to_builtins({"scorer": root.scorer.settings, "maps": root.maps}) if root else {}
     settings = combine(Settings, recorded, tables, options)
     listings = read_sources(sources, "training")
+    if limit is not None:
+        _take_sample(listings, limit, None if replace or not root else read_record(path / "catalog", Catalog))
 
     named = bool(model or import_priors or "model" in tables.get("scorer", {}))
     scorer = settings.scorer
@@ -129,6 +135,24 @@ def _plan(
     paths = {file.hash: path for path, file in files.items()}
     del listed, files
     return Stages(writer, writer.repair(verify), settings, ours, paths)
+
+
+def _take_sample(listings: list[Listing], limit: int, catalog: Catalog | None) -> None:
+    """By their names alone, so that no other file is read, and so that a larger sample holds a smaller one."""
+    if limit < 1:
+        raise FumoError(f"--limit must be at least 1, not {limit}.")
+    entries = [entry for listing in listings for entry in listing.entries]
+    chosen = set(map(id, heapq.nsmallest(limit, entries, lambda one: (bool(one.problem), fingerprint(one.id)))))
+    if len(chosen) == len(entries):
+        return
+    if catalog and (listed := len(samples_of(catalog, {one.origin for one in listings}))) > limit:
+        raise FumoError(
+            f"The store lists {listed:,} samples of these sources, and --limit {limit} would take some off its list. "
+            "Name another store, or give --replace."
+        )
+    for listing in listings:
+        listing.entries = [entry for entry in listing.entries if id(entry) in chosen]
+    log.info(f"Taking a seeded sample of {limit:,} of the {len(entries):,} photos. Leave out --limit to add the rest.")
 
 
 def _parse_shard(shard: str | None) -> Share:

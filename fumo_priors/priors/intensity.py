@@ -48,6 +48,13 @@ def intensity_map(
     return np.clip(filtered, 0, 1, out=filtered)
 
 
+def stored_intensity(mixed: np.ndarray, evidence: Evidence, settings: MapSettings) -> np.ndarray:
+    """(H, W) uint8 from the store's own (H, W, 3) copy of the photo, so that new settings need no source file."""
+    size = mixed.shape[:2]
+    guide = cv2.resize(mixed, evidence.shape[::-1]) if evidence.shape < size else mixed
+    return to_levels(intensity_map(guide, evidence, settings, size))
+
+
 def boosted_patch_scores(evidence: Evidence, settings: MapSettings) -> np.ndarray:
     """(rows, columns) in [1, 5]: each patch's mean score once the boxes have boosted parts of it."""
     cells, *edges = _cells(evidence, settings)

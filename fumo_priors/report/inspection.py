@@ -8,7 +8,8 @@ from typing import Any
 from ..errors import FumoError
 from ..runtime.files import replaceable
 from ..store.contents import Contents
-from .summary import Survey
+from .summary import summarise
+from .survey import Survey
 
 
 def inspect_store(
@@ -39,8 +40,8 @@ def inspect_store(
         from ..store.verify import find_damage
 
         contents = Contents(store, leave_out=find_damage(contents))
-    survey = Survey(contents, Contents(against) if against else None)
-    summary = survey.summary() | {"verified": verify}
+    survey = Survey(contents, [Contents(against)] if against else [], thorough=verify)
+    summary = summarise(survey) | {"verified": verify}
     chosen = _indices(survey, ids)
     if chosen:
         from .views import details

@@ -3,8 +3,9 @@
 import io
 import textwrap
 import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,13 +18,24 @@ from ..errors import FumoError
 from ..images import png
 from ..runtime.files import write_whole
 from ..store.reader import Sample
-from .summary import Survey
-from .views import BOX_COLOUR, SCORES, TARGET, VIEWS, View, pictures
+from .candidates import Candidate
+from .survey import Survey
+from .views import BOX_COLOUR, INTENSITY, PHOTO, SCORES, TRUTH, VIEWS, View, pictures, shrunk, true_reflection
 
 _MAKER = "fumo inspect"
+FLAG_COLOUR = "#dc2626"
+_LONG_SIDE = 420
 _DEFAULT_ROWS, _MOST_ROWS = 6, 40
 # In inches, at 100 pixels each.
 _PANEL, _GAP, _LABELS, _TITLES, _LEGENDS = 2.8, 0.08, 1.7, 0.35, 0.55
+
+
+class _Row(NamedTuple):
+    sample: Sample
+    source: str
+    notes: list[str]
+    flags: list[str]
+    pictures: dict[View, np.ndarray]
 
 
 def write_sheet(survey: Survey, chosen: list[int], path: Path) -> None:
@@ -35,10 +47,35 @@ def write_sheet(survey: Survey, chosen: list[int], path: Path) -> None:
     if not chosen:
         ranked = np.argsort([-one.mean_intensity for one in survey.statistics])
         chosen = ranked[np.unique(np.linspace(0, len(ranked) - 1, _DEFAULT_ROWS).round().astype(int))].tolist()
-    samples = [Sample(survey.contents, survey.rows[index]) for index in chosen]
-    drawn = [pictures(Sample(survey.contents, survey.rows[index]), 420) for index in chosen]
-    columns = [view for view in VIEWS if view == SCORES or (view != TARGET and any(view in row for row in drawn))]
-    heights = [_PANEL * min(1.2, max(0.35, one.source_shape[0] / one.source_shape[1])) for one in samples]
+    rows = []
+    for index, record in zip(chosen, survey.describe(chosen), strict=True):
+        notes = [f"intensity {record['intensity']:.2f}"]
+        notes += [] if record["agreement"] is None else [f"agreement {record['agreement']:.2f}"]
+        notes += [] if record["box_status"] == "not asked" else [f"boxes: {record['box_status']}"]
+        flags = [flag.kind for flag in survey.flags.get(index, [])]
+        drawn = pictures(Sample(survey.contents, survey.rows[index]), _LONG_SIDE)
+        rows.append(_Row(Sample(survey.contents, survey.rows[index]), record["source"], notes, flags, drawn))
+    present = dict.fromkeys([*VIEWS, *(view for row in rows for view in row.pictures)])
+    _write(rows, [view for view in present if view == SCORES or any(view in row.pictures for row in rows)], path)
+
+
+def write_comparison(candidates: list[Candidate], places: np.ndarray, path: Path) -> None:
+    """`places` is (candidates, photos): each one's rows for the samples to draw."""
+    views = [replace(INTENSITY, title=f"Intensity: {one.name}") for one in candidates]
+    rows, survey = [], candidates[0].survey
+    for indices in places.T.tolist():
+        samples = [one.sample(index) for one, index in zip(candidates, indices, strict=True)]
+        full = {view: one.intensity(sample) / 255 for view, one, sample in zip(views, candidates, samples, strict=True)}
+        full[PHOTO], target = samples[0].mixed, samples[0].target
+        full |= {} if target is None else {TRUTH: true_reflection(full[PHOTO], target)}
+        drawn = {view: shrunk(picture, _LONG_SIDE) for view, picture in full.items()}
+        rows.append(_Row(samples[0], survey.source_names[survey.rows[indices[0]].source], [], [], drawn))
+    _write(rows, [PHOTO, *views, *[TRUTH] * any(TRUTH in row.pictures for row in rows)], path)
+
+
+def _write(rows: list[_Row], columns: list[View], path: Path) -> None:
+    shapes = [row.sample.source_shape for row in rows]
+    heights = [_PANEL * min(1.2, max(0.5, height / width)) for height, width in shapes]
     width, height = (_LABELS + len(columns) * (_PANEL + _GAP), _TITLES + sum(heights) + len(heights) * _GAP + _LEGENDS)
     figure = Figure((width, height), dpi=100)
 
@@ -47,18 +84,18 @@ def write_sheet(survey: Survey, chosen: list[int], path: Path) -> None:
         return figure.add_axes((left / width, 1 - (top + tall) / height, (_PANEL - 2 * inset) / width, tall / height))
 
     top = _TITLES
-    for sample, row, tall, record in zip(samples, drawn, heights, survey.describe(chosen), strict=True):
-        lines = [*textwrap.wrap(sample.id, 22)[-4:], "", f"intensity {record['intensity']:.2f}"]
-        lines += [] if record["agreement"] is None else [f"agreement {record['agreement']:.2f}"]
-        lines += [f"boxes: {record['box_status']}"]
-        middle = 1 - (top + tall / 2) / height
-        figure.text(0.1 / width, middle, "\n".join(lines), va="center", fontsize=8.5, parse_math=False)
+    for row, tall in zip(rows, heights, strict=True):
+        lines = [*textwrap.wrap(row.sample.id, 22)[-3:], f"from {row.source[-19:]}", "", *row.notes]
+        figure.text(0.1 / width, 1 - top / height, "\n".join(lines), va="top", fontsize=8.5, parse_math=False)
+        flagged = "\n".join(f"⚑ {kind}" for kind in dict.fromkeys(row.flags))
+        figure.text(0.1 / width, 1 - (top + tall) / height, flagged, va="bottom", fontsize=9, color=FLAG_COLOUR)
         for column, view in enumerate(columns):
-            _draw(panel(column, top, tall), view, sample, row.get(view))
+            _draw(panel(column, top, tall), view, row.sample, row.pictures.get(view))
         top += tall + _GAP
     for column, view in enumerate(columns):
         centre = (_LABELS + column * (_PANEL + _GAP) + _PANEL / 2) / width
-        figure.text(centre, 1 - _TITLES / 2 / height, view.title, ha="center", va="center", fontsize=10.5)
+        title = "\n".join(textwrap.wrap(view.title, 36)[:2])
+        figure.text(centre, 1 - _TITLES / 2 / height, title, ha="center", va="center", fontsize=10, parse_math=False)
         if view.colours:
             scale = ScalarMappable(Normalize(view.low, view.high), view.colours)
             legend = figure.colorbar(scale, cax=panel(column, top + 0.05, 0.12, 0.2), orientation="horizontal")

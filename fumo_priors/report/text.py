@@ -1,10 +1,12 @@
 """The summary as people read it in a terminal."""
 
-from typing import Any
+import shlex
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..runtime.progress import counted, first_few, human_bytes
-from ..settings import RunSettings
 from ..store.contents import REPAIR
+from .flags import KINDS
 
 _BARS = " ▁▂▃▄▅▆▇█"
 
@@ -23,8 +25,10 @@ def overview(summary: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     if summary["repeats"]:
         lines.insert(1, ("", f"{summary['repeats']:,} more in its sources only repeat these, and are not listed"))
-    for folder, size in summary["other_maps"].items():
-        lines.append(("", f"{human_bytes(size)} of it is {folder}, from other settings; it can be deleted"))
+    if size := summary["prunable_bytes"]:
+        lines.append(("", f"`fumo prune` would free about {human_bytes(size)} of old maps and unlisted samples"))
+    if extra := summary["extra"]:
+        lines.append(("Extra", ", ".join(f"{name} for {counted(count, 'sample')}" for name, count in extra.items())))
     if scores := summary["scores"]:
         lines.append(
             ("Scores", "{min:.2f} to {max:.2f}, mean {mean:.2f}; mean intensity {mean_intensity:.3f}".format(**scores))
@@ -36,28 +40,47 @@ def overview(summary: dict[str, Any]) -> list[tuple[str, str]]:
     if agreement := summary["agreement"]:
         lines.append(("Agreement", f"{_correlations(agreement)} with the true reflection"))
         lines.append(("", f"{_correlations(agreement['brightness'])} for plain brightness, the level to beat"))
+        for name, one in agreement["by_source"].items() if len(summary["sources"]) > 1 else ():
+            level = figure(one["brightness"]["pooled"])
+            lines.append(("", f"{name}, {counted(one['pairs'], 'pair')}: {_correlations(one)} (brightness {level})"))
+    if count := summary["unchecked"]:
+        text = "from store format 1 are checked only for shifts and copies; --verify and `fumo curate` check the rest"
+        lines.append(("Unchecked", f"{counted(count, 'pair')} {text}"))
     return lines
 
 
-def findings(summary: dict[str, Any]) -> list[tuple[str, list[str]]]:
-    """What needs attention: (headline, the cases)."""
-    found = []
-    if why := summary["scores"] and summary["scores"]["uninformative"]:
-        found.append((f"This scorer is uninformative here: {why}. Training will gain nothing from it.", list[str]()))
-    if (share := summary["label_share"]) and share["mean"] < RunSettings().least_label_share:
-        found.append(("The model would rather answer with other words than the labels, so its scores mean little.", []))
+class Finding(NamedTuple):
+    kind: str
+    headline: str
+    advice: str
+    cases: list[tuple[str, str]]  # An id, if it is about a sample, and what is wrong.
+
+
+def findings(summary: dict[str, Any]) -> list[Finding]:
+    """What needs attention."""
+    failed = [(one["id"], one["cause"]) for one in summary["failures"]]
     sections = [
-        ("damaged part", f". {REPAIR}", summary["damaged"]),
-        ("failed sample", "", ["{id}: {cause}".format(**one) for one in summary["failures"]]),
-        ("set", " of duplicates", [" = ".join(ids[:6]) + " = ..." * (len(ids) > 6) for ids in summary["duplicates"]]),
-        ("shifted pair", "", ["{id}: the target is off by ({x:g}, {y:g}) px".format(**o) for o in summary["shifted"]]),
-        (
-            "sample",
-            f" also in {summary.get('against')}",
-            ["{id} = {other}".format(**o) for o in summary.get("overlap", [])],
-        ),
+        ("damaged", "damaged part", "", REPAIR, [("", text) for text in summary["damaged"]]),
+        ("failed", "failed sample", "", "Mend their files and precompute again, or drop them.", failed),
     ]
-    return found + [(counted(len(cases), noun) + rest, cases) for noun, rest, cases in sections if cases]
+    for name, kind in KINDS.items():
+        cases = [(one["id"], one["why"]) for one in summary["flags"] if one["kind"] == name]
+        sections.append((name, kind.noun, f" {kind.rest}".rstrip(), kind.advice, cases))
+    return [
+        Finding(kind, counted(len(cases), noun) + rest, advice, cases)
+        for kind, noun, rest, advice, cases in sections
+        if cases
+    ]
+
+
+def curate_command(summary: dict[str, Any]) -> str:
+    against = ["--against", as_typed(summary["against"])] if "against" in summary else []
+    return shlex.join(["fumo", "curate", as_typed(summary["store"]), "-o", "curated.jsonl", *against])
+
+
+def as_typed(store: str) -> str:
+    """Its path from the current folder, for a command to paste."""
+    return str(Path(store).relative_to(Path.cwd())) if Path(store).is_relative_to(Path.cwd()) else store
 
 
 def format_summary(summary: dict[str, Any]) -> str:
@@ -70,24 +93,30 @@ def format_summary(summary: dict[str, Any]) -> str:
         rows.append(("Verified", "every checksum matches"))
     if summary.get("overlap") == []:
         rows.append(("Overlap", f"none with {summary['against']}"))
-    blocks = ["\n".join(f"{heading:<11}{text}" for heading, text in rows)]
-    blocks += [f"{headline}\n{first_few(cases)}".strip() for headline, cases in findings(summary)]
+    blocks = ["\n".join(f"{heading:<11}{text}" for heading, text in rows), summary["verdict"]["text"]]
+    for finding in findings(summary):
+        cases = [f"{name}: {why}" if name else why for name, why in finding.cases]
+        blocks.append(f"{finding.headline}. {finding.advice}\n{first_few(cases)}")
+    if summary["flags"]:
+        blocks.append(f"To list the samples without the flagged ones:\n  {curate_command(summary)}")
     return "\n\n".join(blocks + [_format_sample(sample) for sample in summary.get("details", [])])
 
 
 def _correlations(agreement: dict[str, float | None]) -> str:
-    return f"{_number(agreement['pooled'])} pooled, {_number(agreement['within_image'])} within images"
+    return f"{figure(agreement['pooled'])} pooled, {figure(agreement['within_image'])} within images"
 
 
-def _number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.2f}"
+def figure(value: float | None, places: int = 2) -> str:
+    return "undefined" if value is None else f"{value:.{places}f}"
 
 
 def _format_sample(sample: dict[str, Any]) -> str:
     width, height = sample["source_size"]
     lines = [
-        f"{width}×{height}, mean intensity {sample['intensity']:.3f}, agreement {_number(sample['agreement'])}",
+        f"{width}×{height}, mean intensity {sample['intensity']:.3f}, agreement {figure(sample['agreement'])}",
+        f"from {sample['source']}" + ", with no reflection" * (sample["has_reflection"] is False),
         *sample["flags"],
+        *("{name}: {type}, from {low:g} to {high:g}".format(name=name, **one) for name, one in sample["extra"].items()),
         f"scores of its {sample['patch']}-pixel patches:",
         *("  " + " ".join(f"{score:.2f}" for score in row) for row in sample["scores"]),
         f"boxes: {sample['box_status']} {sample['boxes'] or ''}".strip(),

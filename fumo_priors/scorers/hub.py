@@ -1,6 +1,7 @@
 """Finding a model, in a folder or on the Hugging Face hub, and pinning its revision."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,11 +16,19 @@ UNKNOWN_REVISION = "unknown"
 _MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "merges.txt", "*.model")
 
 
-def model_folder(model: str, revision: str) -> str:
-    """A local folder with the model's files, downloaded first if it is on the hub."""
+def model_folder(model: str, revision: str, enough: Sequence[str] = ()) -> str:
+    """A local folder with the model's files, downloaded first if it is on the hub.
+
+    If the cache has the files that are `enough` for this commit, the hub is not asked.
+    """
     if Path(model).is_dir():
         return model
     require_path(model, "`model` under [scorer]")
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    cached = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", revision)
+    if enough and all((cached / name).exists() for name in enough):
+        return str(cached)
     from huggingface_hub import snapshot_download
 
     revision = "main" if revision == UNKNOWN_REVISION else revision

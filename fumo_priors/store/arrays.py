@@ -1,12 +1,15 @@
 """Writing and reading a part's Zarr arrays. Every read is checked, as Zarr reads a lost chunk as zeros."""
 
 import functools
+import itertools
 import os
 import time
 import uuid
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import cv2
 import numpy as np
 import xxhash
 
@@ -14,10 +17,10 @@ from ..errors import DamagedStore, FumoError
 from ..priors.evidence import Evidence
 from ..priors.patches import grid_shape
 from ..runtime.files import flush_to_disk, is_remote
-from ..settings import Shape
 from .contents import REPAIR
 from .location import files_below
-from .records import EvidenceIndex, EvidenceRow, LayerRow, MapRow, Marker, write_record
+from .records import ArrayIndex, EvidenceIndex, EvidenceRow, Marker, Statistics, write_record
+from .shelf import Stored
 from .snapshot import Located, locate_evidence
 
 if TYPE_CHECKING:
@@ -26,40 +29,65 @@ if TYPE_CHECKING:
 
 # Zarr spends as long on handling a chunk as on compressing this much, so smaller images share one.
 _CHUNK_BYTES = 2**17
+_RUN = 128  # The bytes that one lane adds up when differences are undone.
+
+warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3 specification")
 
 
 def checksum(array: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).data) >> 11  # Exact in any JSON reader.
 
 
-def write_part(parent: Path, writer: str, arrays: dict[str, np.ndarray], index: object) -> Path:
-    """Commit a new part. Each array is one shard, cut into chunks along its first axis only."""
+def write_part(parent: Path, writer: str, name: str, data: np.ndarray, index: object) -> Path:
+    """Commit a new part. Its array is one shard, cut into chunks along its first axis only."""
     import zarr
-    from zarr.codecs import ZstdCodec
+    from zarr.codecs import TransposeCodec, ZstdCodec
+    from zarr.codecs.numcodecs import Delta
 
     part = parent / f"{time.time_ns():x}_{uuid.uuid4().hex[:6]}_{writer}"
-    for name, data in arrays.items():
-        if not len(data):
-            continue
-        together = min(len(data), max(1, _CHUNK_BYTES // data[0].nbytes))
-        zarr.create_array(
-            str(part / name),
-            shape=data.shape,
-            dtype=data.dtype,
-            chunks=(together, *data.shape[1:]),
-            shards=(len(data) + -len(data) % together, *data.shape[1:]),
-            compressors=ZstdCodec(level=1),
-            chunk_key_encoding={"name": "default", "separator": "."},
-            config={"write_empty_chunks": True},  # Spares comparing every pixel with the fill value.
-        )[...] = data
+    together = min(len(data), max(1, _CHUNK_BYTES // data[0].nbytes))
+    # Neighbours in a row of one channel are alike, so their differences take a third less room.
+    planar = [TransposeCodec(order=(0, 3, 1, 2))] if data.ndim == 4 else []
+    zarr.create_array(
+        str(part / name),
+        shape=data.shape,
+        dtype=data.dtype,
+        chunks=(together, *data.shape[1:]),
+        shards=(len(data) + -len(data) % together, *data.shape[1:]),
+        filters=[*planar, Delta(dtype="u1")] if data.dtype == np.uint8 else [],
+        compressors=ZstdCodec(level=1),
+        chunk_key_encoding={"name": "default", "separator": "."},
+        config={"write_empty_chunks": True},  # Spares comparing every pixel with the fill value.
+    )[...] = data
     sizes = {name: file.size for name, file in files_below(part).items()}
-    if len(sizes) != 2 * sum(len(data) > 0 for data in arrays.values()):
+    if len(sizes) != 2:
         raise FumoError(f"{part} was removed while it was being written. Run again to continue.")
     if not is_remote(part):
         for name in sizes:
             flush_to_disk(part / name)
     write_record(part, Marker(sizes, index))
     return part
+
+
+def write_images(folder: Path, writer: str, images: dict[str, np.ndarray], statistics: list[Statistics]) -> None:
+    """Commit (H, W) or (H, W, C) images by their keys, in a part for each type among them. Empties `images`."""
+    while images:
+        like = next(iter(images.values()))
+        keys = [key for key, image in images.items() if (image.dtype, image.shape[2:]) == (like.dtype, like.shape[2:])]
+        index = ArrayIndex(keys, [images[key].shape[:2] for key in keys], statistics=statistics)
+        shape = (len(keys), *np.max(index.shapes, axis=0), *like.shape[2:])
+        is_planar = like.dtype == np.uint8 and like.ndim == 3
+        # In the order of the stored bytes, as Zarr would be slow to reorder them.
+        data = np.zeros((shape[0], shape[3], *shape[1:3]) if is_planar else shape, like.dtype)
+        for place, key in enumerate(keys):
+            height, width = (image := images.pop(key)).shape[:2]
+            index.checksums.append(checksum(image))
+            if is_planar:
+                for plane, channel in zip(data[place], cv2.split(image), strict=True):
+                    plane[:height, :width] = channel
+            else:
+                data[place, :height, :width] = image
+        write_part(folder, writer, folder.parent.name, data.transpose(0, 2, 3, 1) if is_planar else data, index)
 
 
 def write_evidence(parent: Path, writer: str, evidence: dict[str, Evidence]) -> list[Located[EvidenceRow]]:
@@ -70,57 +98,75 @@ def write_evidence(parent: Path, writer: str, evidence: dict[str, Evidence]) -> 
         start += photo.unscored.size
     logits = np.concatenate([photo.logits.reshape(-1, photo.logits.shape[-1]) for photo in evidence.values()])
     index = EvidenceIndex(checksum(logits), rows)
-    return locate_evidence(write_part(parent, writer, {"logits": logits[None]}, index), index)
+    return locate_evidence(write_part(parent, writer, "logits", logits[None], index), index)
 
 
 def read_evidence(located: Located[EvidenceRow]) -> Evidence:
     row = located.row
     rows, columns = grid_shape(row.shape, row.patch)
-    logits = _logits(located.part, located.place)[row.start : row.start + rows * columns]
+    logits = _logits(located.part, located.checksum)[row.start : row.start + rows * columns]
     return Evidence(row.shape, row.patch, logits.reshape(rows, columns, -1).copy(), row.box_query)
 
 
-def read_map(located: Located[MapRow], name: str) -> np.ndarray:
-    """`mixed` or `lowpass` as (H, W, 3) uint8, or `intensity` as (H, W) uint8."""
-    return _read_image(located, name, located.row.shape, located.row.checksums[name])
-
-
-def read_layer(located: Located[LayerRow]) -> np.ndarray:
-    """(H, W, 3) uint8."""
-    return _read_image(located, "layers", located.row.shape, located.row.checksum)
+def read_stored(stored: Stored) -> np.ndarray:
+    """One (H, W) or (H, W, C) image."""
+    return _read(stored.array, stored.place, (slice(stored.shape[0]), slice(stored.shape[1])), stored.checksum)
 
 
 def read_logits(part: str, expected: int) -> np.ndarray:
     """(patches, 5) float32 of all the photos in a part."""
-    return _read(part, "logits", (0,), expected)
+    return _read(f"{part}/logits", 0, (), expected)
 
 
 _logits = functools.lru_cache(maxsize=16)(read_logits)
 
 
-def _read_image(located: Located[Any], name: str, shape: Shape, expected: int) -> np.ndarray:
-    return _read(located.part, name, (located.place, slice(shape[0]), slice(shape[1])), expected)
-
-
 @functools.lru_cache(maxsize=1024)
-def _open(part: str, name: str) -> "zarr.Array":
+def _open(path: str) -> tuple["zarr.Array", bool]:
+    """The array, and whether it gives differences. Zarr's own filters undo those four times more slowly."""
     import zarr
 
-    return zarr.open_array(f"{part}/{name}", mode="r", zarr_format=3)
+    array = zarr.open_array(path, mode="r", zarr_format=3)
+    if not array.filters:
+        return array, False
+    metadata: Any = array.metadata.to_dict()
+    sharding = metadata["codecs"][0]["configuration"]
+    sharding["codecs"] = sharding["codecs"][len(array.filters) :]
+    return zarr.Array.from_dict(array.store_path, metadata), True
 
 
 if hasattr(os, "register_at_fork"):  # An open array on object storage holds a client that a fork breaks.
     os.register_at_fork(after_in_child=_open.cache_clear)
 
 
-def _read(part: str, name: str, selection: tuple[int | slice, ...], expected: int) -> np.ndarray:
+def _read(path: str, place: int, window: Any, expected: int) -> np.ndarray:
     try:
-        data = np.ascontiguousarray(_open(part, name)[selection])
+        array, has_differences = _open(path)
+        data = np.ascontiguousarray(_undone(array, place)[window] if has_differences else array[(place, *window)])
     # Each codec rejects bad bytes in its own way. Other errors, such as a lost connection, are not damage.
     except (FileNotFoundError, ValueError, RuntimeError, LookupError, TypeError) as error:
         if isinstance(error, RuntimeError) and "zstd" not in str(error).lower():  # Such as a thread that cannot start.
-            raise FumoError(f"Reading {part}/{name} failed ({error}). The store is unchanged; run again.") from error
-        raise DamagedStore(f"{part}/{name} cannot be read ({error}). {REPAIR}") from error
+            raise FumoError(f"Reading {path} failed ({error}). The store is unchanged; run again.") from error
+        raise DamagedStore(f"{path} cannot be read ({error}). {REPAIR}") from error
     if checksum(data) != expected:
-        raise DamagedStore(f"{part}/{name} is missing or has been altered. {REPAIR}")
+        raise DamagedStore(f"{path} is missing or has been altered. {REPAIR}")
     return data
+
+
+def _undone(array: "zarr.Array", place: int) -> np.ndarray:
+    """One image, from the differences of its chunk."""
+    first, (_, height, width, *channels) = place - place % array.chunks[0], array.shape
+    chunk = np.asarray(array[first : place + 1]).reshape(place + 1 - first, -1)
+    planes = _running_sum(chunk[-1], chunk[:-1].sum(dtype=np.uint8)).reshape(-1, height, width)
+    return cv2.merge(list(planes)).reshape(height, width, *channels)
+
+
+def _running_sum(differences: np.ndarray, start: np.uint8) -> np.ndarray:
+    """`start + np.cumsum` in uint8, ten times as fast: many runs are added up side by side."""
+    count = len(differences)
+    lanes = cv2.transpose((np.pad(differences, (0, -count % _RUN)) if count % _RUN else differences).reshape(-1, _RUN))
+    totals = lanes.sum(axis=0, dtype=np.uint8)
+    lanes[0] += np.cumsum(totals, dtype=np.uint8) - totals + start
+    for previous, lane in itertools.pairwise(lanes):
+        lane += previous
+    return cv2.transpose(lanes).ravel()[:count]

@@ -64,12 +64,12 @@ def merge(old: Catalog, listed: dict[str, list[SampleRow]], on_sharing: OnSharin
 def samples_of(catalog: Catalog, origins: Collection[str]) -> list[SampleRow]:
     """The listed samples that these sources hold, some perhaps under the name of another source that has them."""
     ours = {number for number, source in enumerate(catalog.sources) if source.origin in origins}
-    repeated = {(row.pair, row.reflection, row.prior) for row in catalog.repeats if row.source in ours}
-    return [
-        row
-        for row in catalog.samples
-        if row.source in ours or (repeated and (row.pair, row.reflection, row.prior) in repeated)
-    ]
+    repeated = {_held(row) for row in catalog.repeats if row.source in ours}
+    return [row for row in catalog.samples if row.source in ours or (repeated and _held(row) in repeated)]
+
+
+def _held(row: SampleRow) -> Hashable:
+    return row.pair, row.reflection, row.prior, row.extra
 
 
 def distinct_prefixes(
@@ -147,6 +147,14 @@ def _first_listings(members: dict[str, Members], seniors: list[tuple[str, str]])
                 if row.problem or holders.setdefault(row.pair, holder) == holder:
                     firsts[origin].add(name)
     return firsts
+
+
+def source_names(catalog: Catalog) -> list[str]:
+    """Short, and all different."""
+    namesakes: dict[str, list[str]] = {}
+    for source in catalog.sources:
+        namesakes.setdefault(PurePath(source.origin).name, []).append(source.origin)
+    return [_distinct_name(one.origin, namesakes[PurePath(one.origin).name]) for one in catalog.sources]
 
 
 def _distinct_name(origin: str, origins: list[str]) -> str:

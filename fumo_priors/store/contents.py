@@ -1,10 +1,14 @@
 """What a store has committed, from its records alone. Nothing here reads a pixel or imports Zarr."""
 
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
+from ..errors import BadInput
+from ..settings import Shape
 from .location import subfolders
-from .records import Catalog, EvidenceRow, FileRow, LayerRow, MapRow, Root, SampleRow, read_record
+from .records import Catalog, EvidenceRow, FileRow, Root, SampleRow, Statistics, read_record
+from .shelf import Shelf
 from .snapshot import Located, Snapshot, keep_fullest
 
 REPAIR = "To repair it, run its `fumo precompute` again with --verify."
@@ -15,11 +19,24 @@ def read_files(store: Path) -> dict[str, FileRow]:
     return read_record(store / "files", dict[str, FileRow]) or {}
 
 
-class Contents(Snapshot):
-    """What a reader needs to know: where each photo's evidence, maps and layers are."""
+class SourceFiles:
+    """Where `precompute` last saw each of a store's files."""
 
-    maps: dict[str, Located[MapRow]]
-    layers: dict[str, Located[LayerRow]]
+    def __init__(self, store: Path) -> None:
+        self._paths: dict[str, list[str]] = {}
+        for path, file in read_files(store).items():
+            self._paths.setdefault(file.hash, []).append(path)
+
+    def find(self, content: str, sample_id: str = "") -> str:
+        """Of the files with this hash, one that still exists, and the sample's own if it is among them."""
+        if content not in self._paths:
+            raise BadInput("its source file has been edited since; run precompute again")
+        paths = self._paths[content]
+        return max(paths, key=lambda path: (Path(path).exists(), path.endswith(sample_id))) if paths[1:] else paths[0]
+
+
+class Contents(Snapshot):
+    """What a reader needs to know: where each photo's evidence and arrays are."""
 
     def __init__(self, path: str | Path, root: Root | None = None, leave_out: dict[Path, str] | None = None) -> None:
         super().__init__(path, root, leave_out)
@@ -27,10 +44,16 @@ class Contents(Snapshot):
         for located in self._walk_evidence():
             keep_fullest(self.evidence, located)
         self.scored = {mixed for mixed, located in self.evidence.items() if not located.row.queries_left}
-        self.maps, self.layers = {}, {}
-        for part, index in self._walk_maps():
-            self.maps.update((row.key, Located(part, place, row)) for place, row in enumerate(index.rows))
-            self.layers.update((row.hash, Located(part, place, row)) for place, row in enumerate(index.layers))
+        self.shelves = {kind: Shelf() for kind in self.folders}
+        for stack in self._walk_stacks():
+            self.shelves[stack.kind].add(stack)
+        self.keys = {kind: shelf.keys for kind, shelf in self.shelves.items()}
+
+    def statistics(self, sample: SampleRow) -> Statistics:
+        return self.shelves["intensity"].statistics(sample.key)
+
+    def stored_shape(self, sample: SampleRow) -> Shape:
+        return self.shelves["intensity"][sample.key].shape
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -39,6 +62,9 @@ class Contents(Snapshot):
     @cached_property
     def complete(self) -> list[SampleRow]:
         return [sample for sample in self.catalog.samples if self.is_complete(sample)]
+
+    def extra_names(self) -> dict[str, int]:
+        return dict(Counter(name for row in self.complete for name, _ in row.extra))
 
     def failures(self) -> dict[str, str]:
         """The cause, by id, for each incomplete sample that was tried. The others are pending."""
@@ -53,4 +79,4 @@ class Contents(Snapshot):
 
 
 def failure_key(sample: SampleRow) -> str:
-    return f"{sample.key}/{sample.reflection}"
+    return "/".join([sample.key, sample.reflection, *dict(sample.extra).values()])

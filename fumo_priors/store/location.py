@@ -64,6 +64,10 @@ def files_below(folder: Any) -> dict[str, FileInfo]:
     return found
 
 
+def bytes_below(folder: Path) -> int:
+    return sum(file.size for file in files_below(folder).values())
+
+
 def move_folder(folder: Any, destination: Any) -> None:
     if is_remote(folder):
         for name in files_below(folder):

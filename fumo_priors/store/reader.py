@@ -1,6 +1,6 @@
 """`open_store`: a store's complete samples, by id."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -14,17 +14,31 @@ from ..priors.imported import patch_scores
 from ..priors.patches import expected_scores, label_probabilities, patch_size
 from ..priors.residual import residual_of
 from ..settings import MapSettings, ScorerSettings, Shape, fingerprint
-from .arrays import read_evidence, read_layer, read_map
+from .arrays import read_evidence, read_stored
 from .contents import REPAIR, Contents
-from .records import SampleRow
+from .location import store_path
+from .records import Kind, Root, SampleRow
+from .snapshot import is_committed
+
+_reopened: dict[tuple[str, str], Contents] = {}
 
 
 def open_store(path: str | Path) -> "Store":
     """Open a store for reading, as it is at this moment. A job may still be adding to it."""
     contents = Contents(path)
+    if contents.damage or len(contents.complete) < len(contents.catalog.samples):
+        contents = Contents(path)  # `fumo prune` may have moved a part meanwhile.
     if contents.damage:
         raise DamagedStore(f"{next(iter(contents.damage.values()))} {REPAIR}")
     return Store(contents)
+
+
+def _without(part: str, store: Path, root: Root) -> Contents:
+    """The store since that part went. One walk serves all the samples of all the parts that had gone by then."""
+    known = _reopened.get(key := (str(store), root.maps_fingerprint))
+    if not known or part in map(str, [*known.evidence_parts, *known.map_parts]):
+        known = _reopened[key] = Contents(store, root)
+    return known
 
 
 class Sample:
@@ -35,12 +49,11 @@ class Sample:
         self.hashes = row.pair  # Of the mixed image's file, and of the target's or an empty string.
         self.group = row.group or None
         self.source_shape: Shape = row.shape
-        self.shape: Shape = contents.maps[row.key].row.shape
-        self._root = contents.root
-        self._maps = contents.maps[row.key]
-        self._target = contents.layers.get(row.target)
-        self._reflection = contents.layers.get(row.reflection)
+        self.shape: Shape = contents.stored_shape(row)
+        self._root, self._path, self._row = contents.root, contents.path, row
+        self._places = {(kind, key): contents.shelves[kind][key] for kind, key in row.needs}
         self._evidence = contents.evidence.get(row.mixed)
+        self.box_status: BoxStatus = contents.statistics(row).box_status
 
     def __repr__(self) -> str:
         height, width = self.shape
@@ -54,12 +67,12 @@ class Sample:
     @cached_property
     def target(self) -> np.ndarray | None:
         """Like `mixed`, or None."""
-        return read_layer(self._target) if self._target else None
+        return self._read("images", self._row.target) if self._row.target else None
 
     @cached_property
     def reflection(self) -> np.ndarray | None:
         """Like `mixed`, or None."""
-        return read_layer(self._reflection) if self._reflection else None
+        return self._read("images", self._row.reflection) if self._row.reflection else None
 
     @cached_property
     def intensity(self) -> np.ndarray:
@@ -74,12 +87,43 @@ class Sample:
 
     def stored(self, name: Literal["mixed", "lowpass", "intensity"]) -> np.ndarray:
         """One of its uint8 arrays as it is kept, for callers that crop before they convert."""
-        return read_map(self._maps, name)
+        return self._read(
+            "images" if name == "mixed" else name, self._row.key if name == "intensity" else self._row.mixed
+        )
+
+    @cached_property
+    def extra(self) -> dict[str, np.ndarray]:
+        """The user's own maps by name, each (H, W) or (H, W, C) with the values of its file."""
+        return {name: self.stored_extra(name) for name, _ in self._row.extra}
+
+    def stored_extra(self, name: str) -> np.ndarray:
+        """One of `extra`, without reading the others."""
+        return self._read("extra", self._row.extra_key(dict(self._row.extra)[name]))
+
+    def _read(self, kind: Kind, key: str) -> np.ndarray:
+        stored = self._places[kind, key]
+        try:
+            return read_stored(stored)
+        except DamagedStore:
+            if not (now := self._after_pruning(stored.array.rpartition("/")[0])) or key not in now.keys[kind]:
+                raise
+            return read_stored(now.shelves[kind][key])
+
+    def _after_pruning(self, part: str) -> Contents | None:
+        """The store as it is now, if that part has gone. `fumo prune` moves what is still listed to a new one."""
+        return None if is_committed(store_path(part)) else _without(part, self._path, self._root)
 
     @cached_property
     def evidence(self) -> Evidence | None:
         """The scorer's raw output, or None where the intensity was imported."""
-        return read_evidence(self._evidence) if self._evidence else None
+        if not self._evidence:
+            return None
+        try:
+            return read_evidence(self._evidence)
+        except DamagedStore:
+            if not (now := self._after_pruning(self._evidence.part)) or self._row.mixed not in now.scored:
+                raise
+            return read_evidence(now.evidence[self._row.mixed])
 
     @property
     def patch(self) -> int:
@@ -104,10 +148,6 @@ class Sample:
     def boxes(self) -> np.ndarray:
         """(n, 4) float32 x1, y1, x2, y2 in source pixels. If there are none, `box_status` says why."""
         return self.evidence.boxes()[0] if self.evidence else np.empty((0, 4), np.float32)
-
-    @property
-    def box_status(self) -> BoxStatus:
-        return self._maps.row.statistics.box_status
 
     @property
     def box_reply(self) -> str | None:
@@ -157,7 +197,15 @@ class Store(Mapping[str, Sample]):
 
     @property
     def shapes(self) -> set[Shape]:
-        return {self.contents.maps[row.key].row.shape for row in self._rows.values()}
+        return set(map(self.contents.stored_shape, self._rows.values()))
+
+    @property
+    def extra_names(self) -> dict[str, int]:
+        """How many samples have each of the user's own maps."""
+        return self.contents.extra_names()
+
+    def extra_fingerprint(self, names: Collection[str]) -> str:
+        return fingerprint([[one for one in row.extra if one[0] in names] for row in self._rows.values()])
 
     @property
     def samples_fingerprint(self) -> str:

@@ -3,23 +3,26 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
 
 from ..errors import DamagedStore, FumoError
+from ..images.pairs import PairMeasures
 from ..priors.boxes import BoxStatus
 from ..priors.evidence import BoxQuery
 from ..runtime.files import write_whole
 from ..settings import MapSettings, ScorerIdentity, Shape, fingerprint
 
-FORMAT = 1
+FORMAT = 2
 RECORD_FILE = "zarr.json"
 SCORE_BINS = 16
 SIGNATURE_SIDE = 8
 
 Record = TypeVar("Record")
+Kind = Literal["images", "lowpass", "intensity", "extra"]  # What a store keeps apart, each in parts of its own.
+Need = tuple[Kind, str]  # With the key that it is kept under.
 
 
 class Row(Struct, array_like=True, gc=False):
@@ -36,6 +39,13 @@ class Root(Struct):
     def of(cls, scorer: ScorerIdentity, maps: MapSettings) -> "Root":
         return cls(scorer, maps, scorer.fingerprint, fingerprint(scorer.fingerprint, maps.essentials()))
 
+    def folders(self) -> dict[Kind, str]:
+        """Each is named after the settings that it depends on, so that a change of the others leaves it be."""
+        maps = self.maps.essentials()
+        size, levels = maps["size"], maps.pop("residual_levels")
+        names = {"lowpass": f"{size}-{levels}", "intensity": fingerprint(self.scorer_fingerprint, maps)}
+        return {kind: f"{kind}/{names.get(kind, size)}" for kind in get_args(Kind)}
+
 
 class SampleRow(Row):
     """A sample, with its files as content hashes."""
@@ -50,6 +60,7 @@ class SampleRow(Row):
     group: str = ""
     problem: str = ""  # Set where the files could not be listed; the hashes are then empty.
     cut_from: str = ""  # The hash and the signature of the photo that a synthetic pair's scene came from.
+    extra: tuple[tuple[str, str], ...] = ()  # The name and the hash of each of the user's own maps.
 
     @property
     def pair(self) -> tuple[str, str]:
@@ -63,6 +74,21 @@ class SampleRow(Row):
     @property
     def layers(self) -> list[str]:
         return [layer for layer in (self.target, self.reflection) if layer]
+
+    @property
+    def files(self) -> list[str]:
+        return [one for one in (self.mixed, self.prior, *self.layers, *dict(self.extra).values()) if one]
+
+    @property
+    def needs(self) -> list[Need]:
+        """All the arrays that make it complete."""
+        images: list[Need] = [("images", one) for one in dict.fromkeys((self.mixed, *self.layers))]
+        extra: list[Need] = [("extra", self.extra_key(content)) for _, content in self.extra]
+        return [*images, ("lowpass", self.mixed), ("intensity", self.key), *extra]
+
+    def extra_key(self, content: str) -> str:
+        """One map may serve photos of several sizes."""
+        return f"{content}/{self.shape[0]}x{self.shape[1]}"
 
 
 class SourceRow(Row):
@@ -101,8 +127,18 @@ class Statistics(Row):
     box_status: BoxStatus
     signature: bytes  # (SIGNATURE_SIDE²,) u1: the photo in grey, for finding duplicates.
     target_signature: bytes = b""
-    cells: bytes = b""  # (cells, 3) <f4: mean intensity, brightness and |mixed − target|.
+    cells: bytes = b""  # (cells, 3) <f4: mean intensity, brightness and |mixed − target|, which is 0 without one.
     shift: tuple[float, float] | None = None  # The target's (x, y) offset in source pixels, if measurable.
+    pair: PairMeasures | None = None  # Format 1 has none.
+
+
+class ArrayIndex(Struct):
+    """Of a part of one `Kind`, with an entry in each list for each image."""
+
+    keys: list[str] = []
+    shapes: list[Shape] = []
+    checksums: list[int] = []
+    statistics: list[Statistics] = []  # With the intensity only.
 
 
 class MapRow(Row):
@@ -124,8 +160,22 @@ class EvidenceIndex(Struct):
 
 
 class MapIndex(Struct):
+    """Of a format 1 part, which holds a sample's images and priors together."""
+
     rows: list[MapRow]
     layers: list[LayerRow]
+
+    def by_array(self) -> dict[str, tuple[Kind, ArrayIndex]]:
+        keys, shapes = [row.key for row in self.rows], [row.shape for row in self.rows]
+        photos = [key.partition("/")[0] for key in keys]
+        sums = {name: [row.checksums[name] for row in self.rows] for name in ("mixed", "lowpass", "intensity")}
+        layers = ([getattr(row, field) for row in self.layers] for field in LayerRow.__struct_fields__)
+        return {
+            "mixed": ("images", ArrayIndex(photos, shapes, sums["mixed"])),
+            "layers": ("images", ArrayIndex(*layers)),
+            "lowpass": ("lowpass", ArrayIndex(photos, shapes, sums["lowpass"])),
+            "intensity": ("intensity", ArrayIndex(keys, shapes, sums["intensity"], [r.statistics for r in self.rows])),
+        }
 
 
 class Marker(Struct, Generic[Record]):

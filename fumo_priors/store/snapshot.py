@@ -1,8 +1,7 @@
 """Walking a store's committed parts, one marker at a time, to learn which samples are complete."""
 
-from array import array
-from bisect import bisect_left
-from collections.abc import Container, Iterator
+import itertools
+from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -13,14 +12,26 @@ from ..errors import DamagedStore, FumoError
 from ..runtime.files import exists, is_remote
 from ..settings import IMPORTED
 from .location import files_below, store_path, subfolders
-from .records import RECORD_FILE, EvidenceIndex, EvidenceRow, MapIndex, Marker, Root, SampleRow, read_record
+from .records import (
+    RECORD_FILE,
+    ArrayIndex,
+    EvidenceIndex,
+    EvidenceRow,
+    Kind,
+    MapIndex,
+    Marker,
+    Root,
+    SampleRow,
+    read_record,
+)
+from .shelf import HashedKeys, Stack, stacks_of
 
 AnyRow = TypeVar("AnyRow")
 
 
 class Located(Struct, Generic[AnyRow], gc=False):
     part: str
-    place: int  # The row's index in the part's arrays; for evidence, the checksum of the part's logits.
+    checksum: int  # Of the part's logits.
     row: AnyRow
 
 
@@ -28,8 +39,7 @@ class Snapshot:
     """One store at one moment, under its current scorer and map settings. A subclass keeps what it needs of it."""
 
     scored: Container[str]  # Photos with whole evidence, by hash.
-    maps: Container[str]  # By `SampleRow.key`.
-    layers: Container[str]  # By hash.
+    keys: Mapping[Kind, Container[str]]  # As `SampleRow.needs` gives them.
 
     def __init__(self, path: str | Path, root: Root | None = None, leave_out: dict[Path, str] | None = None) -> None:
         self.path = store_path(path)
@@ -37,7 +47,8 @@ class Snapshot:
             raise FumoError(f"{path} {'is not a fumo store' if self.path.exists() else 'does not exist'}.")
         self.root = root
         self.evidence_folder = self.path / "evidence" / root.scorer_fingerprint
-        self.maps_folder = self.path / "maps" / root.maps_fingerprint
+        self.folders = {kind: self.path / name for kind, name in root.folders().items()}
+        self.format_1_folder = self.path / "maps" / root.maps_fingerprint  # Read as it is, and never added to.
         self.damage = dict(leave_out or {})  # Parts that are left out, and why.
         self.touched: list[Path] = []  # Parts with a file that is newer than their marker.
         self.evidence_parts: list[Path] = []
@@ -51,29 +62,46 @@ class Snapshot:
         return self.is_imported or sample.mixed in self.scored
 
     def is_complete(self, sample: SampleRow) -> bool:
-        return (
-            sample.key in self.maps
-            and (not sample.target or sample.target in self.layers)
-            and (not sample.reflection or sample.reflection in self.layers)
+        keys, images = self.keys, self.keys["images"]
+        return (  # `needs` spelt out, which halves the time that a large store takes to open.
+            sample.key in keys["intensity"]
+            and sample.mixed in images
+            and sample.mixed in keys["lowpass"]
+            and (not sample.target or sample.target in images)
+            and (not sample.reflection or sample.reflection in images)
+            and (not sample.extra or all(sample.extra_key(one) in keys["extra"] for _, one in sample.extra))
             and self.is_scored(sample)
         )
 
+    @property
+    def current_folders(self) -> list[Path]:
+        return [self.evidence_folder, self.format_1_folder, *self.folders.values()]
+
+    def read_stacks(self, part: Path) -> list[Stack]:
+        """Of a part that is not evidence, or none if it is not committed."""
+        marker = read_record(part, self._marker_type(part.parent))
+        return list(stacks_of(part, marker.index, marker.sizes)) if marker else []
+
+    def _marker_type(self, folder: Path) -> Any:
+        return Marker[MapIndex] if folder == self.format_1_folder else Marker[ArrayIndex]
+
     def _walk_evidence(self) -> Iterator[Located[EvidenceRow]]:
-        for part, index in self._indices(self.evidence_folder, Marker[EvidenceIndex]):
+        for part, marker in self._markers(self.evidence_folder, Marker[EvidenceIndex]):
             self.evidence_parts.append(part)
-            yield from locate_evidence(part, index)
+            yield from locate_evidence(part, marker.index)
 
-    def _walk_maps(self) -> Iterator[tuple[str, MapIndex]]:
-        for part, index in self._indices(self.maps_folder, Marker[MapIndex]):
-            self.map_parts.append(part)
-            yield str(part), index
+    def _walk_stacks(self) -> Iterator[Stack]:
+        for folder in (self.format_1_folder, *self.folders.values()):
+            for part, marker in self._markers(folder, self._marker_type(folder)):
+                self.map_parts.append(part)
+                yield from stacks_of(part, marker.index, marker.sizes)
 
-    def _indices(self, parent: Path, kind: Any) -> Iterator[tuple[Path, Any]]:
+    def _markers(self, parent: Path, kind: Any) -> Iterator[tuple[Path, Any]]:
         def read(part: Path) -> Any:
             try:
                 if part not in self.damage and (marker := read_record(part, kind)):
                     self._check_files(part, marker.sizes)
-                    return marker.index
+                    return marker
             except DamagedStore as error:
                 self.damage[part] = str(error)
             return None
@@ -82,8 +110,8 @@ class Snapshot:
         with ThreadPoolExecutor(at_once) as pool:
             for start in range(0, len(parts), at_once):
                 some = parts[start : start + at_once]
-                indices = pool.map(read, some) if is_remote(parent) else map(read, some)
-                yield from ((part, index) for part, index in zip(some, indices, strict=True) if index)
+                markers = pool.map(read, some) if is_remote(parent) else map(read, some)
+                yield from ((part, marker) for part, marker in zip(some, markers, strict=True) if marker)
 
     def _check_files(self, part: Path, sizes: dict[str, int]) -> None:
         found = files_below(part)
@@ -97,33 +125,28 @@ class Snapshot:
 
 
 class Coverage(Snapshot):
-    """What a job needs to know: only which work is done, in eight bytes for each photo, map and layer."""
+    """What a job needs to know: only which work is done and in which part, in twelve bytes for each array."""
+
+    keys: dict[Kind, HashedKeys]
 
     def __init__(self, path: Path, root: Root) -> None:
         super().__init__(path, root)
         self.partly_scored: dict[str, Located[EvidenceRow]] = {}
-        scored, maps, layers = (array("q") for _ in range(3))
-        for located in self._walk_evidence():
-            if located.row.queries_left:
-                keep_fullest(self.partly_scored, located)
-            else:
-                scored.append(hash(located.row.mixed))
-                self.partly_scored.pop(located.row.mixed, None)
-        for _, index in self._walk_maps():
-            maps.extend(hash(row.key) for row in index.rows)
-            layers.extend(hash(row.hash) for row in index.layers)
-        self.scored, self.maps, self.layers = map(_Hashed, (scored, maps, layers))
-
-
-class _Hashed:
-    """Strings, known by `hash` alone. Python salts that in each process, so a rerun would undo a collision."""
-
-    def __init__(self, hashes: "array[int]") -> None:
-        self._sorted = array("q", sorted(hashes))
-
-    def __contains__(self, text: object) -> bool:
-        place = bisect_left(self._sorted, hash(text))
-        return place < len(self._sorted) and self._sorted[place] == hash(text)
+        self.scored = scored = HashedKeys()
+        for part, found in itertools.groupby(self._walk_evidence(), lambda located: located.part):
+            whole = []
+            for located in found:
+                if located.row.queries_left:
+                    keep_fullest(self.partly_scored, located)
+                else:
+                    whole.append(located.row.mixed)
+                    self.partly_scored.pop(located.row.mixed, None)
+            scored.add(whole, self.evidence_folder / part.rpartition("/")[2])
+        self.keys = {kind: HashedKeys() for kind in self.folders}
+        for stack in self._walk_stacks():
+            self.keys[stack.kind].add(stack.index.keys, stack.part)
+        for keys in (scored, *self.keys.values()):
+            keys.sort()
 
 
 def locate_evidence(part: Path, index: EvidenceIndex) -> list[Located[EvidenceRow]]:

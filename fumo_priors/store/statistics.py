@@ -3,13 +3,13 @@
 import cv2
 import numpy as np
 
+from ..images.pairs import measure_pair
 from ..images.pixels import resize
 from ..priors.boxes import BoxStatus
 from ..settings import Shape
 from .records import SCORE_BINS, SIGNATURE_SIDE, Statistics
 
-_SHIFT_SHORT_SIDE = 256
-_CLEAR_PEAK = 0.15  # Phase correlation of unrelated pictures stays below this.
+_SMALL_SHORT_SIDE = 256
 
 
 def measure(
@@ -21,7 +21,7 @@ def measure(
     source_shape: Shape,
 ) -> Statistics:
     """From (H, W, 3) uint8 images, (H, W) uint8 intensity and (rows, columns) scores in [1, 5]."""
-    grey = _small_grey(mixed)
+    grey = small_grey(mixed)
     bins = np.minimum((scores.ravel() - 1) * (SCORE_BINS / 4), SCORE_BINS - 1).astype(int)
     statistics = Statistics(
         mean_intensity=round(cv2.mean(intensity)[0] / 255, 5),
@@ -32,12 +32,12 @@ def measure(
         box_count=len(boxes[0]),
         box_status=boxes[1],
         signature=signature(grey),
+        cells=agreement_cells(intensity, mixed, mixed if target is None else target),
     )
     if target is not None:
-        target_grey = _small_grey(target)
-        statistics.cells = agreement_cells(intensity, mixed, target)
+        target_grey = small_grey(target)
         statistics.target_signature = signature(target_grey)
-        statistics.shift = _shift(grey, target_grey, max(source_shape) / max(grey.shape))
+        statistics.pair, statistics.shift = measure_pair(grey, target_grey, source_shape)
     return statistics
 
 
@@ -60,9 +60,9 @@ def cell_means(image: np.ndarray) -> np.ndarray:
     return np.array(sums) / image[:side, :side].size
 
 
-def _small_grey(image: np.ndarray) -> np.ndarray:
+def small_grey(image: np.ndarray) -> np.ndarray:
     grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
-    factor = min(grey.shape) // _SHIFT_SHORT_SIDE
+    factor = min(grey.shape) // _SMALL_SHORT_SIDE
     if factor < 2:
         return grey
     height, width = (side // factor for side in grey.shape)  # A whole factor takes OpenCV's fast path.
@@ -71,19 +71,5 @@ def _small_grey(image: np.ndarray) -> np.ndarray:
 
 def signature(image: np.ndarray) -> bytes:
     """`Statistics.signature`, of (H, W, 3) uint8 RGB or (H, W) grey."""
-    grey = _small_grey(image) if image.ndim == 3 else image
+    grey = small_grey(image) if image.ndim == 3 else image
     return resize(grey, (SIGNATURE_SIDE, SIGNATURE_SIDE)).tobytes()
-
-
-def _shift(mixed: np.ndarray, target: np.ndarray, to_source: float) -> tuple[float, float] | None:
-    side = min(*mixed.shape, _SHIFT_SHORT_SIDE)
-    if side < 32:
-        return None
-    side = 1 << side.bit_length() - 1
-    top, left = ((length - side) // 2 for length in mixed.shape)
-    centres = [image[top : top + side, left : left + side].astype(np.float32) for image in (mixed, target)]
-    if min(centre.std() for centre in centres) < 1:
-        return None
-    window = cv2.createHanningWindow((side, side), cv2.CV_32F)
-    (dx, dy), peak = cv2.phaseCorrelate(*(centre - centre.mean() for centre in centres), window)
-    return (round(dx * to_source, 2), round(dy * to_source, 2)) if peak > _CLEAR_PEAK else None

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ..errors import DamagedStore
 from ..runtime.progress import progress_bar
-from .arrays import read_layer, read_logits, read_map
+from .arrays import read_logits, read_stored
 from .contents import REPAIR
-from .records import EvidenceIndex, MapIndex, Marker, read_record
-from .snapshot import Located, Snapshot
+from .records import EvidenceIndex, Marker, read_record
+from .snapshot import Snapshot
 
 
 def find_damage(snapshot: Snapshot, parts: Collection[Path] | None = None) -> dict[Path, str]:
@@ -20,12 +20,10 @@ def find_damage(snapshot: Snapshot, parts: Collection[Path] | None = None) -> di
             if part.parent == snapshot.evidence_folder:
                 if evidence := read_record(part, Marker[EvidenceIndex]):
                     read_logits(str(part), evidence.index.checksum)
-            elif maps := read_record(part, Marker[MapIndex]):
-                for place, row in enumerate(maps.index.rows):
-                    for name in row.checksums:
-                        read_map(Located(str(part), place, row), name)
-                for place, layer in enumerate(maps.index.layers):
-                    read_layer(Located(str(part), place, layer))
+            else:
+                for stack in snapshot.read_stacks(part):
+                    for place in range(len(stack.index.keys)):
+                        read_stored(stack.stored(place))
         except DamagedStore as error:
             return str(error).removesuffix(REPAIR).strip()
         return None

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 from filelock import Timeout
 
@@ -13,9 +14,11 @@ from ..settings import MapSettings, ScorerIdentity
 from .catalog import OnSharing, merge, samples_of
 from .contents import read_files
 from .location import move_folder, remove_folder, subfolders
-from .records import RECORD_FILE, Catalog, FileRow, Root, SampleRow, read_record, write_record
-from .snapshot import Coverage, is_committed
+from .records import RECORD_FILE, Catalog, FileRow, Kind, Root, SampleRow, read_record, write_record
+from .snapshot import Coverage, Snapshot, is_committed
 from .verify import find_damage
+
+RESULT_FOLDERS = ("evidence", "maps", *get_args(Kind))
 
 
 def existing_root(path: Path) -> Root | None:
@@ -28,8 +31,22 @@ def existing_root(path: Path) -> Root | None:
 
 
 def has_results(path: Path) -> bool:
-    folders = (folder for kind in ("evidence", "maps") for folder in subfolders(path / kind))
+    folders = (folder for kind in RESULT_FOLDERS for folder in subfolders(path / kind))
     return any(is_committed(part) for folder in folders for part in subfolders(folder))
+
+
+def open_folders(snapshot: Snapshot) -> None:
+    """Before any array is written. From then on, a fumo that reads only an older format refuses the store."""
+    for folder in snapshot.folders.values():
+        if not is_committed(folder) and read_record(snapshot.path, Root) == snapshot.root:
+            write_record(snapshot.path, snapshot.root)
+        _make_groups(folder, None)
+
+
+def _make_groups(folder: Path, record: Root | None) -> None:
+    if not is_committed(folder):
+        write_record(folder.parent)
+        write_record(folder, record)
 
 
 class Writer:
@@ -51,10 +68,7 @@ class Writer:
             self._earlier_root = read_record(self.path, Root)
             if self._earlier_root != self.root:
                 write_record(self.path, self.root)
-            for kind, name in (("evidence", self.root.scorer_fingerprint), ("maps", self.root.maps_fingerprint)):
-                if not is_committed(self.path / kind / name):
-                    write_record(self.path / kind)
-                    write_record(self.path / kind / name, self.root)
+            _make_groups(self.path / "evidence" / self.root.scorer_fingerprint, self.root)
             if catalog != old:
                 write_record(self.path / "catalog", catalog)
                 _say_what_changed(old, catalog)
@@ -66,8 +80,10 @@ class Writer:
         """After a refusal, go back to the maps that the store had, unless some have been made with the new settings."""
         earlier = self._earlier_root
         same_scorer = earlier and earlier.scorer_fingerprint == self.root.scorer_fingerprint
-        if same_scorer and not any(map(is_committed, subfolders(self.path / "maps" / self.root.maps_fingerprint))):
-            write_record(self.path, earlier)
+        if earlier and same_scorer and earlier != self.root:
+            new = set(self.root.folders().values()) - set(earlier.folders().values())
+            if not any(is_committed(part) for name in new for part in subfolders(self.path / name)):
+                write_record(self.path, earlier)
 
     def coverage(self) -> Coverage:
         return Coverage(self.path, self.root)
@@ -76,7 +92,7 @@ class Writer:
         """Remove unfinished parts and move damaged ones aside, so that their work is pending again."""
         found = self.coverage()
         sound = {*found.evidence_parts, *found.map_parts}
-        for part in subfolders(found.evidence_folder) + subfolders(found.maps_folder):
+        for part in (part for folder in found.current_folders for part in subfolders(folder)):
             if part not in sound and not is_committed(part):
                 self._remove_if_abandoned(part)
         damage = found.damage | find_damage(found, None if verify else found.touched)
@@ -103,9 +119,7 @@ class Writer:
         """`files`, and those recorded earlier that the catalog still needs."""
         others = {path: file for path, file in read_files(self.path).items() if path not in files}
         if others:
-            in_use = {
-                key for row in (*catalog.samples, *catalog.repeats) for key in (row.mixed, row.prior, *row.layers)
-            }
+            in_use = {key for row in (*catalog.samples, *catalog.repeats) for key in row.files}
             files = {path: file for path, file in others.items() if file.hash in in_use} | files
         write_record(self.path / "files", files)
 

@@ -1,11 +1,12 @@
 """One random crop, flip and colour change, applied alike to a sample's images and cached priors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from fumo_priors.interface import Shape, residual_of, resize
+from fumo_priors.interface import Shape, residual_of, resize, resize_extra
 
 from ..settings import DataSettings
 
@@ -40,14 +41,24 @@ class Augmentation:
         transpose = settings.flip and settings.transpose and rng.random() < 0.5
         return cls(top, left, side, crop, bool(flip_rows), bool(flip_columns), transpose, colour, 1 + contrast)
 
+    def cut_extra(self, values: np.ndarray) -> np.ndarray:
+        """Float32 (crop, crop, C). The values stay as they are, even if they stand for directions."""
+        values = np.atleast_3d(resize_extra(values[self._square], (self.crop,) * 2))
+        values = values[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
+        return np.array(values.swapaxes(0, 1) if self.transpose else values, np.float32, order="C")
+
+    @property
+    def _square(self) -> tuple[slice, slice]:
+        return slice(self.top, self.top + self.side), slice(self.left, self.left + self.side)
+
     def cut(self, image: np.ndarray) -> np.ndarray:
         """(crop, crop, ...) of an (H, W, ...) array."""
-        image = resize(image[self.top : self.top + self.side, self.left : self.left + self.side], (self.crop,) * 2)
+        image = resize(image[self._square], (self.crop,) * 2)
         if self.flip_rows or self.flip_columns:
             image = cv2.flip(image, -1 if self.flip_rows and self.flip_columns else int(self.flip_columns))
         return cv2.transpose(image) if self.transpose else image
 
-    def apply(self, images: Example, with_reflection: bool = False) -> Example:
+    def apply(self, images: Example, with_reflection: bool = False, extra: Sequence[str] = ()) -> Example:
         """Float32 (crop, crop, C) arrays from uint8 ones: the pair, any priors, and on request its reflection."""
         mixed = self.cut(images["mixed"])
         matrix = self.contrast * self.colour
@@ -66,7 +77,7 @@ class Augmentation:
             layer = self.cut(images["reflection"]) if "reflection" in images else np.zeros_like(mixed)
             example["reflection"] = _recolour(layer, matrix, 0)
             example["has_reflection"] = np.array("reflection" in images, np.float32)
-        return example
+        return example | {name: self.cut_extra(images[name]) for name in extra}
 
 
 def _recolour(image: np.ndarray, matrix: np.ndarray, offset: float) -> np.ndarray:

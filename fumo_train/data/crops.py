@@ -15,7 +15,7 @@ from fumo_priors.interface import Shape
 from ..settings import DataSettings
 from .augment import Augmentation, Example
 from .fresh import FreshPairs
-from .stores import store_shares
+from .stores import require_extra, store_shares
 
 PRIORS = {"intensity", "residual"}
 _DEFAULT_CROP = 128
@@ -35,15 +35,23 @@ def choose_crop(shapes: dict[Path, set[Shape]], settings: DataSettings) -> int:
     return crop
 
 
+def extra_names(reads: Collection[str]) -> list[str]:
+    """Those of the user's own maps, among what a method reads."""
+    return [name for name in reads if name not in (*PRIORS, "reflection")]
+
+
 def read_images(sample: Sample, reads: Collection[str]) -> Example:
-    """The pair as uint8, with `lowpass` and `intensity` for the priors, and with `reflection` if it has one."""
+    """The pair as uint8, with `lowpass` and `intensity` for the priors, and with `reflection` if it has one.
+
+    Extra maps are as the store has them.
+    """
     assert sample.target is not None
     images = {"mixed": sample.stored("mixed"), "target": sample.target}
     if PRIORS & set(reads):
         images |= {"lowpass": sample.stored("lowpass"), "intensity": sample.stored("intensity")}
     if "reflection" in reads and sample.reflection is not None:
         images["reflection"] = sample.reflection
-    return images
+    return images | {name: sample.stored_extra(name) for name in extra_names(reads)}
 
 
 class Crops:
@@ -61,13 +69,17 @@ class Crops:
             raise FumoError("`short_sides` would resize the cached residual, which is only right at the store's size.")
         if PRIORS & set(reads) and fresh:
             raise FumoError("This method reads priors, which pairs from --clean lack. Use `fumo synth` and a store.")
+        if extra_names(reads) and fresh:
+            raise FumoError("This method reads extra maps, which pairs from --clean lack. Train it from a store.")
+        require_extra(stores, extra_names(reads))
         self.stores, self.settings, self.seed, self.reads, self.fresh = stores, settings, seed, reads, fresh
         self.shares = store_shares([len(store) for store in stores], settings.weights) if stores else None
         shapes = {store.path: store.shapes for store in stores}
         self.crop = choose_crop(shapes, settings) if stores else settings.crop or _DEFAULT_CROP
         if fresh:
             fresh.open(settings.recipe, self.crop)
-        largest = _MOST_CHANNELS * max((math.prod(shape) for sizes in shapes.values() for shape in sizes), default=1)
+        channels = _MOST_CHANNELS + 12 * len(extra_names(reads))
+        largest = channels * max((math.prod(shape) for sizes in shapes.values() for shape in sizes), default=1)
         self._capacity = int(settings.cache_gb * 1e9 / largest)
 
     def __call__(self, index: int) -> Example:
@@ -90,7 +102,7 @@ class Crops:
 
     def _augmented(self, images: Example, settings: DataSettings, rng: np.random.Generator) -> Example:
         change = Augmentation.draw(images["mixed"].shape[:2], self.crop, settings, rng)
-        return change.apply(images, "reflection" in self.reads)
+        return change.apply(images, "reflection" in self.reads, extra_names(self.reads))
 
     @functools.cached_property
     def _read(self) -> Callable[[int, str], Example]:

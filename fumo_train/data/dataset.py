@@ -21,8 +21,9 @@ class PriorDataset(Dataset[dict[str, Tensor]]):
     """Item i is a random crop of sample i of the stores, as float32 (C, crop, crop) tensors by name.
 
     `mixed`, `target` and `intensity` are in [0, 1], and `residual` is signed. `reflection=True` adds that layer, and
-    the scalar `has_reflection`. `jitter=True` is the FUMO paper's colour jitter. `data` takes the other keys of
-    [data], such as `flip` or `hue`. An item follows from the seed, the epoch and i alone.
+    the scalar `has_reflection`. The stores' extra maps come under their names: all, or those in `extra`.
+    `jitter=True` is the FUMO paper's colour jitter. `data` takes the other keys of [data], such as `flip` or `hue`.
+    An item follows from the seed, the epoch and i alone.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class PriorDataset(Dataset[dict[str, Tensor]]):
         *,
         jitter: bool = False,
         reflection: bool = False,
+        extra: Sequence[str] | None = None,
         **data: Any,
     ) -> None:
         tables: Tables = {"train": {"seed": seed}, "data": {"crop": crop} | (PAPER_JITTER if jitter else {}) | data}
@@ -40,7 +42,9 @@ class PriorDataset(Dataset[dict[str, Tensor]]):
         opened = [open_complete(path) for path in as_paths(stores)]
         require_paired(opened)
         require_same_priors(opened)
-        self._crops = Crops(opened, settings.data, seed, [*PRIORS, "reflection"] if reflection else PRIORS)
+        names = dict.fromkeys(name for store in opened for name in store.extra_names) if extra is None else extra
+        names = [names] if isinstance(names, str) else names
+        self._crops = Crops(opened, settings.data, seed, [*PRIORS, *names, *["reflection"] * reflection])
         self.ids = [name for store in opened for name in store.ids]  # Of each item's sample.
         self._stores = np.repeat(range(len(opened)), list(map(len, opened)))
         self._epoch = torch.zeros((), dtype=torch.long).share_memory_()  # So that persistent workers see it change.

@@ -13,7 +13,6 @@ from .augment import Example
 
 # By name: (B, C, H, W) images in channels-last memory, (B,) scalars, or lists where shapes differ.
 Batch = dict[str, Any]
-_IMAGES = ("mixed", "target", "reflection", "intensity", "residual")
 
 
 def batches(
@@ -41,7 +40,7 @@ def collate(examples: list[Example]) -> Batch:
             batch[name] = [torch.from_numpy(array) for array in arrays]
         else:
             stacked = torch.from_numpy(np.stack(arrays) if len(arrays) > 1 else arrays[0][None])
-            batch[name] = stacked.permute(0, 3, 1, 2) if name in _IMAGES else stacked
+            batch[name] = stacked.permute(0, 3, 1, 2) if stacked.ndim == 4 and "mixed" in examples[0] else stacked
     return batch
 
 

@@ -32,6 +32,17 @@ def require_paired(stores: Sequence[Store]) -> None:
             raise FumoError(f"{store.path} has {counted(len(ids), 'sample')} without a target, such as {ids[0]}.")
 
 
+def require_extra(stores: Sequence[Store], names: Sequence[str]) -> None:
+    for store in stores if names else ():
+        counts = store.extra_names
+        for name in names:
+            if lacking := len(store) - counts.get(name, 0):
+                raise FumoError(
+                    f"{counted(lacking, 'sample')} of {store.path} have no extra map named {name!r}. "
+                    f"Its extra maps are: {', '.join(counts) or 'none'}. The priors are `intensity` and `residual`."
+                )
+
+
 def require_same_priors(stores: Sequence[Store]) -> None:
     first = stores[0]
     for other in stores[1:]:
@@ -47,8 +58,9 @@ def require_same_priors(stores: Sequence[Store]) -> None:
             )
 
 
-def describe_store(store: Store) -> dict[str, Any]:
+def describe_store(store: Store, extra: Sequence[str] = ()) -> dict[str, Any]:
     fingerprints = {"scorer": store.scorer_fingerprint, "maps": store.maps_fingerprint}
+    fingerprints |= {"extra": store.extra_fingerprint(extra)} if extra else {}
     return {"name": store.path.name, **fingerprints, "samples": store.samples_fingerprint, "count": len(store)}
 
 

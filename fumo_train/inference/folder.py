@@ -23,6 +23,7 @@ from fumo_priors.interface import (
     open_picture,
     png_like,
     progress_bar,
+    read_extra,
     resize,
     sole_writer,
     write_whole,
@@ -117,7 +118,7 @@ def remove(
     if priors and not remover.needs_priors:
         raise FumoError(f"--priors can have no effect: a {remover.description.kind} run reads no priors. Leave it out.")
     stored = remover.scorer.take_from(priors) if priors else None
-    photos, failures = list_photos(sources, folder, clean=False)
+    photos, failures = list_photos(sources, folder, clean=False, extra=remover.method_type.extra())
     if inside := [photo.path for photo in photos if Path(photo.path).resolve().is_relative_to(folder)]:
         raise FumoError(f"{inside[0]} lies in the output folder, where it could be overwritten. Name another.")
     maps = "published" if remover.as_published else fingerprint(remover.scorer.settings.maps.essentials())
@@ -133,6 +134,7 @@ def remove(
             results[photo.id] = folder / f"{stem}{suffix}"
             files = {"result": results[photo.id]} | {name: folder / f"{stem}.{name}{suffix}" for name in extras}
             made_from = (stored and stored.key(photo.hash)) or f"{photo.hash}//"
+            made_from += "".join(f"/{content}" for _, _, content in photo.extra)
             task = _Task(photo, files, Marks(fingerprint(settings, made_from, *filter(None, [variant])), photo.hash))
             try:
                 if photo.hash and task.is_pending(overwrite):
@@ -176,7 +178,9 @@ class _Job:
     def _read(self, task: _Task) -> tuple[Picture, Prepared]:
         prior = self.priors[task.photo.hash] if self.priors else None
         original = open_picture(task.photo.path, task.photo.hash)
-        return original, self.remover.prepare(decode(original), prior)
+        shape = task.photo.shape
+        extra = {name: read_extra(path, content, shape, shape) for name, path, content in task.photo.extra}
+        return original, self.remover.prepare(decode(original), prior, extra)
 
     def _write(self, task: _Task, original: Picture, prepared: Prepared, outputs: Example) -> dict[str, str]:
         pictures: Example = {

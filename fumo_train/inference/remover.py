@@ -11,8 +11,10 @@ from fumo_priors import FumoError
 from fumo_priors.interface import (
     Backend,
     Settings,
+    Shape,
     Tables,
     combine,
+    fit_extra,
     log,
     option_tables,
     read_config,
@@ -73,18 +75,26 @@ class Remover:
             description.scorer, maps, options, home, self.needs_priors, str(scorer) if scorer else None
         )
 
-    def __call__(self, photo: Photo, strength: float = 1.0) -> np.ndarray:
-        """(H, W, 3) uint8 RGB, from such an array or from a file. `strength` 0 is the photo, 1 the result."""
-        return self.remove_all([photo], strength)[0]
+    def __call__(self, photo: Photo, strength: float = 1.0, extra: Example | None = None) -> np.ndarray:
+        """(H, W, 3) uint8 RGB, from such an array or from a file. `strength` 0 is the photo, 1 the result.
 
-    def remove_all(self, photos: Sequence[Photo], strength: float = 1.0) -> list[np.ndarray]:
+        `extra` has the photo's own maps by name, for a method that reads any.
+        """
+        return self.remove_all([photo], strength, [extra or {}])[0]
+
+    def remove_all(
+        self, photos: Sequence[Photo], strength: float = 1.0, extra: Sequence[Example] = ()
+    ) -> list[np.ndarray]:
         """Like calling it on each. A large scorer is loaded once for them all, and is gone before the models run."""
         check_strength(strength)
         images = [_as_array(photo) for photo in photos]
+        maps = [
+            self._fitted(one, image.shape[:2]) for one, image in zip(extra or [{}] * len(images), images, strict=True)
+        ]
         if self.needs_priors and self.scorer.is_large and self.__dict__.pop("method", None):
             torch.cuda.empty_cache()
         priors = self.scorer.score(images) if self.needs_priors else [None] * len(images)
-        prepared = map(self.prepare, images, priors)
+        prepared = map(self.prepare, images, priors, maps)
         return [at_full_size(one, self.restore(one), strength) for one in prepared]
 
     @cached_property
@@ -94,10 +104,15 @@ class Remover:
         method.place_on(best_device())
         return method.eval()
 
-    def prepare(self, photo: np.ndarray, prior: Prior | None) -> Prepared:
+    def prepare(self, photo: np.ndarray, prior: Prior | None, extra: Example | None = None) -> Prepared:
         if self.as_published:
             return prepare_as_published(photo, prior, self.scorer.settings.maps, self.as_published)
-        return prepare(photo, prior, self.scorer.settings.maps)
+        return prepare(photo, prior, self.scorer.settings.maps, extra)
+
+    def _fitted(self, extra: Example, shape: Shape) -> Example:
+        if set(extra) != set(wanted := self.method_type.extra()):
+            raise FumoError(f"This method takes the extra maps {wanted}, and `extra` has {list(extra)}.")
+        return {name: fit_extra(np.asarray(values), shape, shape, name) for name, values in extra.items()}
 
     def restore(self, prepared: Prepared) -> Example:
         """The network's outputs at the working size, as (h, w, C) float32 in [0, 1]."""

@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from fumo_priors.interface import MapSettings, fit_short_side, resize
+from fumo_priors.interface import MapSettings, fit_short_side, resize, resize_extra
 from fumo_priors.interface.models import Prior, prior_maps, uses_bfloat16
 
 from ..data.augment import Example
@@ -37,10 +37,15 @@ def working_maps(trained_on: MapSettings, data: DataSettings) -> MapSettings:
     return replace(trained_on, size=data.usual_side or trained_on.size)
 
 
-def prepare(photo: np.ndarray, prior: Prior | None, maps: MapSettings) -> Prepared:
-    """`prior` is the (H, W, 3) uint8 photo's evidence or an (h, w) intensity map, or None if the model reads none."""
+def prepare(photo: np.ndarray, prior: Prior | None, maps: MapSettings, extra: Example | None = None) -> Prepared:
+    """`prior` is the (H, W, 3) uint8 photo's evidence or an (h, w) intensity map, or None if the model reads none.
+
+    `extra` has the user's own maps, at any size.
+    """
     working = resize(photo, fit_short_side(photo.shape[:2], maps.size))
     priors = {} if prior is None else prior_maps(photo, working, prior, maps)
+    for name, values in (extra or {}).items():
+        priors[name] = np.atleast_3d(resize_extra(values, working.shape[:2])).astype(np.float32)
     return Prepared(photo, working, {"mixed": working / np.float32(255)} | priors)
 
 
@@ -65,7 +70,7 @@ def restore(method: Method, images: Example, precision: str) -> Example:
     """The one pad, tile, run, clamp and unpad wrapper, from `prepare`'s inputs to (H, W, C) float32 in [0, 1]."""
     model = method.network
     device = next(model.parameters()).device
-    inputs = model_inputs(_as_batch(method, images))
+    inputs = model_inputs(_as_batch(method, images), method.extra())
     height, width = images["mixed"].shape[:2]
     # A model that trained on many scales sees a photo whole at its working size.
     crop = max(method.data.crop or 0, method.data.usual_side or 0) if method.tiled else max(height, width)

@@ -14,10 +14,10 @@ from fumo_priors import FumoError, Store
 from fumo_priors.interface import MapSettings, Table, Tables, first_few
 
 from ..data.augment import Example
-from ..data.crops import PRIORS, Crops
+from ..data.crops import PRIORS, Crops, extra_names
 from ..data.fresh import FreshPairs
 from ..data.loader import Batch
-from ..data.stores import require_paired, require_same_priors
+from ..data.stores import require_extra, require_paired, require_same_priors
 from ..settings import SHORT_RUN, TrainSettings
 from .inputs import Images, run_network
 from .published import Published
@@ -35,7 +35,7 @@ class Method(nn.Module):
     name: ClassVar[str]
     Settings: ClassVar[type[Table]] = Table  # Its own table in a settings file, which has its name.
     presets: ClassVar[dict[str, Tables]] = {"small": {"train": SHORT_RUN}}  # The first is the default.
-    reads: ClassVar[tuple[str, ...]] = ()  # Any of `intensity`, `residual` and, for the losses, `reflection`.
+    reads: ClassVar[tuple[str, ...]] = ()  # `intensity`, `residual`, extra maps and, for the losses, `reflection`.
     tiled: ClassVar[bool] = False  # Whether a photo of more than two crops' area may be cut into tiles.
     channels_last: ClassVar[bool] = False  # Whether it runs in that memory layout.
     first_stage: ClassVar[str | None] = None  # The method of the run that it takes as --coarse.
@@ -59,6 +59,11 @@ class Method(nn.Module):
     @classmethod
     def reads_priors(cls) -> bool:
         return bool(PRIORS & set(cls.reads))
+
+    @classmethod
+    def extra(cls) -> list[str]:
+        """The names of the user's own maps that it reads."""
+        return extra_names(cls.reads)
 
     @classmethod
     def published(cls, path: Path) -> Published | None:
@@ -113,7 +118,7 @@ class Method(nn.Module):
 
     def objective(self, batch: Batch) -> dict[str, Tensor]:
         """The part of a step that `compile` compiles. It must draw nothing at random, and not know the step."""
-        return self.losses(run_network(self.network, batch), batch)
+        return self.losses(run_network(self.network, batch, self.extra()), batch)
 
     def idle_settings(self, has_validation: bool, has_init: bool) -> dict[str, str]:
         """Why each of its settings that cannot act, given the others, cannot, by `table.name`."""
@@ -124,6 +129,7 @@ class Method(nn.Module):
         self.stores, self.held_out = stores, held_out
         everything = [*stores, held_out] if held_out else stores
         require_paired(everything)
+        require_extra(everything, self.extra())
         if self.reads_priors() and stores:
             require_same_priors(everything)
         self.example = crops = Crops(stores, self.data, self.loop.seed, self.reads, self.fresh)

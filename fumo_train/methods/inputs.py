@@ -1,5 +1,6 @@
 """The one way from a batch to a network's inputs, and from its outputs to images by name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,20 +19,20 @@ def along_curve(image: Any, dark: Any, middle: Any, bright: Any) -> Any:
     return image + rest * (rest * dark + 2 * image * middle) + image * image * bright
 
 
-def model_inputs(images: Images) -> Images:
-    """`mixed` and any priors, with the two views of `residual`, which are scaled over each whole sample."""
+def model_inputs(images: Images, extra: Sequence[str] = ()) -> Images:
+    """`mixed`, `extra` and any priors, with the two views of `residual`, which are scaled over each whole sample."""
     if "residual" not in images:
-        return {"mixed": images["mixed"]}
+        return {name: images[name] for name in ("mixed", *extra)}
     residual = images["residual"]
     low, high = (extreme((1, 2, 3), keepdim=True) for extreme in (residual.amin, residual.amax))
-    return {name: images[name] for name in ("mixed", "intensity", "residual")} | {
+    return {name: images[name] for name in ("mixed", "intensity", "residual", *extra)} | {
         "high_frequency": high_frequency(residual.permute(0, 2, 3, 1))[:, None],
         "scaled_residual": (residual - low) / (high - low).clamp(min=1e-6),
     }
 
 
-def run_network(network: nn.Module, images: Images) -> Images:
-    return named_outputs(network(model_inputs(images)))
+def run_network(network: nn.Module, images: Images, extra: Sequence[str] = ()) -> Images:
+    return named_outputs(network(model_inputs(images, extra)))
 
 
 def named_outputs(outputs: Images | Tensor) -> Images:

@@ -13,9 +13,9 @@ from typing import TypeVar
 import msgspec
 
 from fumo_priors import FumoError
-from fumo_priors.interface import Table, expanded, fingerprint
+from fumo_priors.interface import Table, expanded, fingerprint, is_extra_name
 
-from ..data.crops import PRIORS
+from ..data.crops import extra_names
 from .base import Method
 
 ENTRY_POINTS = "fumo.methods"
@@ -28,8 +28,12 @@ def register(method: AnyMethod) -> AnyMethod:
     name = getattr(method, "name", "")
     if not re.fullmatch(r"[\w-]+", name) or name in ("train", "data"):
         raise FumoError(f"{method.__name__} needs a `name` of letters, digits and dashes, other than train and data.")
-    if unknown := ({method.reads} if isinstance(method.reads, str) else set(method.reads) - PRIORS - {"reflection"}):
-        raise FumoError(f"`reads` of {name} takes a tuple of intensity, residual and reflection, not {min(unknown)!r}.")
+    if unknown := (
+        {method.reads}
+        if isinstance(method.reads, str)
+        else {one for one in extra_names(method.reads) if not is_extra_name(one)}
+    ):
+        raise FumoError(f"`reads` of {name} takes a tuple of priors and of extra maps' names, not {min(unknown)!r}.")
     if not issubclass(method.Settings, Table):
         raise FumoError(f"`Settings` of {name} must be a subclass of `fumo_train.Settings`.")
     if not _is_ours(method):

@@ -75,5 +75,6 @@ def _store_changes(role: str, old: dict[str, Any] | None, new: dict[str, Any] | 
     if not (old and new):
         return [f"{role} was {was} and is now {is_now}"] if old or new else []
     differences = {"scorer": "another scorer", "maps": "other map settings", "samples": "other samples"}
-    why = next((text for key, text in differences.items() if old[key] != new[key]), None)
+    differences["extra"] = "other extra maps"
+    why = next((text for key, text in differences.items() if old.get(key) != new.get(key)), None)
     return [f"{role} was {was} and is now {is_now}, with {why}"] if why else []

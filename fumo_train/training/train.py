@@ -123,8 +123,9 @@ def _describe(method: Method, preset: str, first: Weights | None, source: Weight
         kind=method.name,
         preset=preset,
         settings=as_tables({"train": loop, "data": method.data, method.name: method.settings}),
-        stores=[describe_store(one) for one in method.stores] + ([method.fresh.describe()] if method.fresh else []),
-        validation_store=describe_store(method.held_out) if method.held_out else None,
+        stores=[describe_store(one, method.extra()) for one in method.stores]
+        + ([method.fresh.describe()] if method.fresh else []),
+        validation_store=describe_store(method.held_out, method.extra()) if method.held_out else None,
         scorer=identity,
         maps=method.maps,
         examples_per_step=loop.batch * loop.accumulation * processes(),

@@ -19,7 +19,8 @@ def validate_removal(method: Method) -> Validation:
     for number, place in enumerate(places.astype(int)):
         sample = held_out[ids[place]]
         assert sample.target is not None
-        prepared = prepare(sample.mixed, sample.intensity if method.reads_priors() else None, maps)
+        extra = {name: sample.stored_extra(name) for name in method.extra()}
+        prepared = prepare(sample.mixed, sample.intensity if method.reads_priors() else None, maps, extra)
         outputs = restore(method, prepared.inputs, method.loop.precision)
         result = at_full_size(prepared, outputs)
         figures.append([score(image, sample.target) for image in (result, sample.mixed) for score in (psnr, ssim)])

@@ -2,28 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import Dinov2Model
 
 from ...images.pixels import resize
-from ...runtime.devices import has_bfloat16
+from ...runtime.devices import best_device, has_bfloat16
 from ...settings import Shape
+from .dinov2 import Dinov2
 
 PIXEL_CHANNELS = 12
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Backbone(nn.Module):
-    def __init__(self, folder: str, layers: tuple[int, ...], tokens: int) -> None:
+    def __init__(self, folder: Path, layers: tuple[int, ...], tokens: int) -> None:
         super().__init__()
-        self.model = Dinov2Model.from_pretrained(folder).eval().requires_grad_(False)
-        self.model.encoder.layer = self.model.encoder.layer[: max(layers)]
+        self.model = Dinov2(folder, max(layers), best_device())
         self.layers, self.tokens = layers, tokens
-        self.deep_channels = len(layers) * self.model.config.hidden_size
+        self.deep_channels = len(layers) * self.model.width
         self.channels = self.deep_channels + PIXEL_CHANNELS
 
     def grid(self, shape: Shape) -> Shape:
@@ -37,21 +37,21 @@ class Backbone(nn.Module):
 
     def shrink(self, image: np.ndarray) -> np.ndarray:
         rows, columns = self.grid(image.shape[:2])
-        return resize(image, (rows * self.model.config.patch_size, columns * self.model.config.patch_size))
+        return resize(image, (rows * self.model.patch, columns * self.model.patch))
 
     @torch.no_grad()
     def deep_features(self, images: Tensor, grid: Sequence[int]) -> Tensor:
         """(B, rows, columns, deep_channels) float32 for (B, 3, H, W) in [0, 1], which are resized to fit the grid."""
-        if (size := tuple(side * self.model.config.patch_size for side in grid)) != images.shape[2:]:
+        if (size := tuple(side * self.model.patch for side in grid)) != images.shape[2:]:
             images = F.interpolate(images, size, mode="bilinear")
         mean, spread = (images.new_tensor(values)[:, None, None] for values in (_IMAGENET_MEAN, _IMAGENET_STD))
-        states = self.model((images - mean) / spread, output_hidden_states=True).hidden_states
-        deep = [F.layer_norm(states[layer][:, 1:].float(), states[layer].shape[-1:]) for layer in self.layers]
+        states = self.model((images - mean) / spread)
+        deep = [F.layer_norm(states[layer - 1][:, 1:], [self.model.width]) for layer in self.layers]
         return torch.cat(deep, dim=2).unflatten(1, tuple(grid))
 
     @torch.no_grad()
     def features(self, shrunk: np.ndarray) -> Tensor:
-        cell = self.model.config.patch_size
+        cell = self.model.patch
         rows, columns = (side // cell for side in shrunk.shape[:2])
         pixels = torch.tensor(shrunk, device=self.model.device) / 255
         with torch.autocast(pixels.device.type, torch.bfloat16, enabled=has_bfloat16(pixels.device)):

@@ -11,7 +11,6 @@ from msgspec import Struct
 from safetensors.torch import load
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.utils import logging as transformers_logging
 
 from ...priors.evidence import NOT_ASKED, Evidence
 from ...priors.patches import averaging, logits_of
@@ -78,8 +77,7 @@ def new_head(
 
 
 def load_backbone(model: str, revision: str, layers: tuple[int, ...], tokens: int) -> Backbone:
-    transformers_logging.disable_progress_bar()
-    return Backbone(model_folder(model, revision), layers, tokens).to(best_device())
+    return Backbone(Path(model_folder(model, revision, ("config.json", "model.safetensors"))), layers, tokens)
 
 
 class LightScorer:

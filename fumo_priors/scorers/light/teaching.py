@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from ...priors.agreement import agreements, spearman
+from ...priors.agreement import BRIGHTNESS, Cells, spearman
 from ...priors.evidence import NOT_ASKED, Evidence
 from ...priors.intensity import boosted_patch_scores, intensity_map
 from ...priors.patches import expected_scores, logits_of, patch_means, spread_over_labels
@@ -47,7 +47,8 @@ def judge(answers: Iterable[Answer], maps: MapSettings) -> dict[str, float]:
             theirs.append((labels @ np.arange(1, 6)).ravel())
             cells += [] if sample.target is None else [agreement_cells(255 * intensity, photo, sample.target)]
     predicted, taught = np.concatenate(ours), np.concatenate(theirs)
-    agreement, brightness, _ = agreements(cells)
+    judged = Cells(cells)
+    agreement, brightness = judged.agreement(), judged.agreement(BRIGHTNESS)
     figures = {
         "teacher_correlation": float(np.nan_to_num(spearman(predicted, taught))),
         "teacher_error": float(np.abs(predicted - taught).mean()),

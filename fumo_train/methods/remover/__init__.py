@@ -15,6 +15,7 @@ from ..base import Method
 from ..inputs import Images
 from ..losses import sample_mean
 from ..registry import register
+from .network import Network, NetworkConfig, new_network
 
 
 class RemoverSettings(Table, frozen=True):
@@ -40,13 +41,9 @@ class LightRemover(Method):
         return dict.fromkeys(("remover.backbone", "remover.revision") if has_init else (), "it comes with --init")
 
     def build(self) -> nn.Module:
-        from .network import new_network  # It imports transformers, which is slow.
-
         return new_network(self.settings.backbone, self.settings.revision, self.settings.layers, self.settings.widths)
 
     def rebuild(self, config: Any) -> nn.Module:
-        from .network import Network, NetworkConfig
-
         return Network(msgspec.convert(config, NetworkConfig))
 
     def fine_tune(self, earlier: Method) -> nn.Module:

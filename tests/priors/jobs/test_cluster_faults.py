@@ -34,7 +34,7 @@ def test_a_worker_killed_in_mid_part_costs_nothing(tmp_path, store, precompute):
         with Client(address, timeout=60, set_as_default=False) as client:
             client.wait_for_workers(1, timeout=60)
         job = start(FUMO, "precompute", pairs, "-o", store, "--model", "brightness", "--scheduler", address)
-        wait_until(lambda: any(not (part / "zarr.json").exists() for part in store.glob("maps/*/*_*")), job)
+        wait_until(lambda: any(not (part / "zarr.json").exists() for part in store.glob("images/*/*_*")), job)
         workers[0].kill()
         workers += [start(DASK, "worker", address, "--no-nanny", "--nthreads", "1", *loopback) for _ in range(2)]
         assert job.wait(120) == 0

@@ -32,7 +32,7 @@ def test_sigkill_at_any_stage_loses_little_and_changes_nothing(tmp_path, store, 
     command += ["--model", server.model, "--server", server.url]
 
     def half_written_part():
-        return any(not (part / "zarr.json").exists() for part in store.glob("maps/*/*_*"))
+        return any(not (part / "zarr.json").exists() for part in store.glob("images/*/*_*"))
 
     moments = [store.exists, lambda: server.queries > 20, half_written_part, lambda: server.queries >= needed]
     for moment in moments:
@@ -120,7 +120,7 @@ def test_new_map_settings_cost_no_scoring_and_are_remembered(tmp_path, store, se
     assert not np.allclose(after["0.png"].scores, before["0.png"].scores)
     assert after.scorer_fingerprint == before.scorer_fingerprint and after.maps_fingerprint != before.maps_fingerprint
     assert served(photos, store, size=None).mapped == 0 and open_store(store).maps.temperature == 3
-    assert list(inspect_store(store)["other_maps"]) == [f"maps/{before.maps_fingerprint}"]
+    assert list(inspect_store(store)["other_maps"]) == [before.contents.root.folders()["intensity"]]
 
 
 def test_the_stages_can_run_apart(tmp_path, store, precompute):
@@ -134,7 +134,7 @@ def test_the_stages_can_run_apart(tmp_path, store, precompute):
 
 def test_maps_are_made_while_scoring_goes_on(tmp_path, store, served, server):
     server.delay, mapped_before = 0.05, []
-    server.fault = lambda body: mapped_before.append(any(store.glob("maps/*/*/zarr.json")))
+    server.fault = lambda body: mapped_before.append(any(store.glob("intensity/*/*/zarr.json")))
     config = {"run": {"checkpoint_seconds": 0.1}, "server": {"concurrency": 1}}
     served(write_photos(tmp_path / "photos", 8), store, config=config)
     assert not mapped_before[0] and mapped_before[-1]
@@ -207,7 +207,10 @@ def flip_bits(file):
 
 
 @pytest.mark.parametrize("harm", [os.remove, flip_bits, lambda file: file.write_bytes(b"{")])
-@pytest.mark.parametrize("pattern", ["maps/*/*/intensity/c.*", "maps/*/*/layers/c.*", "evidence/*/*/logits/c.*"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["intensity/*/*/intensity/c.*", "images/*/*/images/c.*", "lowpass/*/*/lowpass/c.*", "evidence/*/*/logits/c.*"],
+)
 def test_damage_is_reported_never_read_and_repaired_by_a_rerun(tmp_path, store, precompute, pattern, harm):
     pairs = write_pairs(tmp_path / "pairs", 3)
     precompute(pairs, tmp_path / "intact.zarr")
@@ -227,7 +230,7 @@ def test_damage_is_reported_never_read_and_repaired_by_a_rerun(tmp_path, store, 
 
 def test_silent_rot_is_repaired_with_verify(tmp_path, store, precompute):
     precompute(photos := write_photos(tmp_path / "photos", 1), store)
-    flip_bits(file := next(store.glob("maps/*/*/mixed/c.*")))
+    flip_bits(file := next(store.glob("images/*/*/images/c.*")))
     os.utime(file, (0, 0))
     assert "damaged part" in fumo("inspect", store, "--verify", status=1).stdout
     assert precompute(photos, store, verify=True).mapped == 1

@@ -130,3 +130,21 @@ def test_the_teachers_boost_counts_by_area():
     logits = logits_of(spread_over_labels(np.array([[2.0, 2.0]])))
     evidence = Evidence((80, 120), 80, logits, BoxQuery((80, 120), (80, 120), "[[60, 0, 120, 40]]"))
     np.testing.assert_allclose(boosted_patch_scores(evidence, MapSettings()), [[2 + 1 / 8, 2.5]], atol=1e-5)
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_our_dinov2_gives_what_transformers_does(tmp_path, swiglu):
+    import torch
+    from transformers import Dinov2Config, Dinov2Model
+
+    from fumo_priors.scorers.light.dinov2 import Dinov2
+
+    sizes = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 70}
+    theirs = Dinov2Model(Dinov2Config(**sizes, use_swiglu_ffn=swiglu, initializer_range=0.3, layerscale_value=0.5))
+    theirs.eval().save_pretrained(tmp_path)
+    for shape in ((70, 70), (42, 98)):
+        images = torch.randn(2, 3, *shape)
+        expected = theirs(images, output_hidden_states=True).hidden_states[1:3]
+        torch.testing.assert_close(
+            Dinov2(tmp_path, 2, torch.device("cpu"))(images), list(expected), atol=1e-4, rtol=1e-4
+        )

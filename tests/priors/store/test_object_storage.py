@@ -71,7 +71,7 @@ def test_precompute_inspect_and_train_work_on_s3(bucket, tmp_path, store, precom
     assert train_tiny("coarse", tmp_path / "run", priors=url).step == 6
     assert fumo_priors.precompute(pairs, url).mapped == 0
 
-    bucket.rm(bucket.glob("bucket/sets/priors.zarr/maps/*/*/mixed/c.*")[0])
+    bucket.rm(bucket.glob("bucket/sets/priors.zarr/images/*/*/images/c.*")[0])
     with pytest.raises(DamagedStore, match="missing"):
         open_store(url)
     assert fumo_priors.precompute(pairs, url, workers=1).mapped > 0

@@ -1,18 +1,23 @@
 import gc
 import pickle
+import re
 import shutil
 
 import numpy as np
 import pytest
 import zarr
-from helpers import assert_same_sample, photo, save, write_lines, write_pairs, write_photos
+from distributed import LocalCluster
+from helpers import assert_same_sample, photo, real_data, save, snapshot, write_lines, write_pairs, write_photos
 
 from fumo_priors import FumoError, open_store
-from fumo_priors.jobs import mapping
+from fumo_priors.images.pixels import read_image
+from fumo_priors.jobs import map_task, mapping
 from fumo_priors.jobs.map_task import MapWork
-from fumo_priors.store.arrays import write_part
+from fumo_priors.store.arrays import checksum, read_stored, write_part
 from fumo_priors.store.contents import Contents
-from fumo_priors.store.records import MapIndex, Marker, read_record, write_record
+from fumo_priors.store.location import bytes_below
+from fumo_priors.store.records import read_record, write_record
+from fumo_priors.store.shelf import Stored
 
 
 def test_samples_have_the_documented_arrays_and_need_no_source(tmp_path, store, precompute):
@@ -36,9 +41,12 @@ def test_samples_have_the_documented_arrays_and_need_no_source(tmp_path, store, 
 def test_plain_zarr_reads_the_arrays(tmp_path, store, precompute):
     precompute(write_photos(tmp_path / "photos", 1), store, size="native")
     root = zarr.open_group(store, mode="r")
-    (part,) = root["maps"][root.attrs["fumo"]["maps_fingerprint"]].group_values()
-    assert part["mixed"].shards and part["mixed"].metadata.zarr_format == 3
-    np.testing.assert_array_equal(part["mixed"][0], photo(0))
+    (sample,) = open_store(store).values()
+    for kind, name in (("images", "mixed"), ("lowpass", "lowpass"), ("intensity", "intensity")):
+        ((part,),) = (folder.group_values() for folder in root[kind].group_values())
+        assert part[kind].shards and part[kind].metadata.zarr_format == 3
+        np.testing.assert_array_equal(part[kind][0], sample.stored(name))
+    np.testing.assert_array_equal(sample.mixed, photo(0))
 
 
 def test_a_shared_target_is_kept_once_even_if_its_first_frame_fails(tmp_path, store, precompute):
@@ -46,7 +54,7 @@ def test_a_shared_target_is_kept_once_even_if_its_first_frame_fails(tmp_path, st
     (tmp_path / "1.png").write_bytes((tmp_path / "1.png").read_bytes()[:3000])
     rows = [{"mixed": f"{frame}.png", "target": "0.png"} for frame in range(1, 9)]
     assert precompute(write_lines(tmp_path / "m.jsonl", rows), store).complete == 7
-    assert sum(len(read_record(part, Marker[MapIndex]).index.layers) for part in Contents(store).map_parts) == 1
+    assert sum(len(stack.index.keys) for stack in Contents(store).shelves["images"].stacks) == 7 + 1
 
 
 @pytest.mark.parametrize("count", [0, 1, 1000, 2001])
@@ -109,8 +117,65 @@ def test_opening_something_else_says_so(tmp_path):
             open_store(path)
 
 
-@pytest.mark.parametrize(("count", "side", "together"), [(1, 64, 1), (23, 64, 10), (3, 256, 1)])
+@pytest.mark.parametrize(("count", "side", "together"), [(1, 64, 1), (23, 64, 10), (3, 256, 1), (5, 7, 5)])
 def test_small_images_share_chunks_and_the_last_may_be_short(tmp_path, count, side, together):
     images = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
-    array = zarr.open_array(write_part(tmp_path, "0-of-1", {"mixed": images}, None) / "mixed", mode="r")
+    array = zarr.open_array(write_part(tmp_path, "0-of-1", "mixed", images, None) / "mixed", mode="r")
     assert array.chunks[0] == together and np.array_equal(array[...], images)
+    for place, image in enumerate(images):
+        assert np.array_equal(read_stored(Stored(str(array.store.root), place, (side, side), checksum(image))), image)
+
+
+@pytest.mark.parametrize("size", ["native", 64, 160])
+@pytest.mark.parametrize(
+    ("change", "written"), [({"temperature": 2.0, "epsilon": 0.1}, "intensity"), ({"residual_levels": 6}, "lowpass")]
+)
+def test_a_map_setting_writes_only_what_it_changes(tmp_path, store, precompute, monkeypatch, size, change, written):
+    precompute(pairs := write_pairs(tmp_path / "pairs", 4), store, size=size)
+    precompute(pairs, tmp_path / "fresh", size=size, config={"maps": change})
+    before = snapshot(store)
+    monkeypatch.setattr(map_task, "open_picture", None)  # So that decoding a source would fail.
+    with LocalCluster(
+        processes=False, protocol="tcp", host="127.0.0.1", dashboard_address="127.0.0.1:0", n_workers=1
+    ) as here:
+        assert (
+            precompute(pairs, store, size=size, config={"maps": change}, scheduler=here.scheduler_address).mapped == 4
+        )
+    new = {str(name) for name in snapshot(store).keys() - before.keys()}
+    assert new and all(f"{written}/" in name for name in new)
+    for name, sample in open_store(store).items():
+        assert_same_sample(sample, open_store(tmp_path / "fresh")[name])
+
+
+def test_real_pairs_take_under_four_and_a_half_bytes_a_pixel(store, precompute):
+    precompute(real_data("real_full_size"), store, size="native")
+    pixels, first = sum(one.mixed[..., 0].size for one in open_store(store).values()), bytes_below(store)
+    precompute(real_data("real_full_size"), store, size="native", config={"maps": {"epsilon": 0.01}})
+    assert first <= 4.5 * pixels and bytes_below(store) <= 1.15 * first
+
+
+def test_a_job_says_when_it_enlarges(tmp_path, store, precompute, caplog):
+    caplog.set_level("WARNING", "fumo")
+    precompute(photos := write_photos(tmp_path / "photos", 2), store, size=120)
+    assert "enlarges" not in caplog.text
+    precompute(photos, store, size=400)
+    assert re.search(r"enlarges 2 photos to short side 400.*--size native.* [\d.]+[kM]B less", caplog.text)
+
+
+def test_a_large_jpeg_is_stored_as_its_whole_decoding_would_be(tmp_path, store, precompute):
+    for name, shape in (("even", (960, 1280)), ("odd", (961, 1283))):
+        file = save(tmp_path / f"photos/{name}.jpg", photo(0, *shape), quality=92)
+        precompute(file.parent, store, size=150)
+        stored = open_store(store)[file.name].mixed
+        assert np.abs(stored - read_image(file, size=stored.shape[:2]).astype(int)).mean() < 2 * (name == "even") + 1e-9
+
+
+def test_limit_takes_a_seeded_sample_that_grows(tmp_path, store, precompute):
+    photos = write_photos(tmp_path / "photos", 12)
+    precompute(photos, store, limit=4)
+    first = open_store(store).ids
+    assert len(first) == 4 and open_store(precompute(photos, tmp_path / "other", limit=4).store).ids == first
+    assert precompute(photos, store, limit=7).scored == 3 and set(first) < set(open_store(store).ids)
+    with pytest.raises(FumoError, match="would take some off its list"):
+        precompute(photos, store, limit=5)
+    assert precompute(photos, store).scored == 5

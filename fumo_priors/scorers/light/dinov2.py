@@ -1,0 +1,77 @@
+"""DINOv2's forward pass on its published weights. Importing transformers would take longer than cleaning a photo."""
+
+import functools
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...errors import FumoError
+from ...settings import Shape
+
+Weights = dict[str, Tensor]
+
+
+class Dinov2:
+    """Frozen, and only as deep as `depth`. `folder` is as transformers saves a `Dinov2Model`."""
+
+    def __init__(self, folder: Path, depth: int, device: torch.device) -> None:
+        config, files = json.loads((folder / "config.json").read_bytes()), sorted(folder.glob("*.safetensors"))
+        if config["model_type"] != "dinov2" or not files:
+            raise FumoError(f"The backbone must be a DINOv2 with .safetensors weights, and {folder} is not.")
+        if depth > config["num_hidden_layers"]:
+            raise FumoError(f"The backbone has {config['num_hidden_layers']} layers, so `layers` cannot name {depth}.")
+        self.patch, self.width, self.device = config["patch_size"], config["hidden_size"], device
+        self._heads, self._epsilon, self._depth = config["num_attention_heads"], config["layer_norm_eps"], depth
+        self._saved = {name.removeprefix("dinov2."): one for file in files for name, one in load_file(file).items()}
+        self._weights, self._positions = functools.cache(self._cast), functools.lru_cache(16)(self._interpolate)
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        """Each layer's (B, 1 + patches, width) float32 output, for normalised (B, 3, H, W). It follows autocast."""
+        kind, (height, width) = images.device.type, images.shape[2:]
+        weights = self._weights(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32)
+
+        def linear(name: str, state: Tensor) -> Tensor:
+            return F.linear(state, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+        def norm(name: str, state: Tensor) -> Tensor:
+            return F.layer_norm(state, [self.width], weights[f"{name}.weight"], weights[f"{name}.bias"], self._epsilon)
+
+        projection = [weights[f"embeddings.patch_embeddings.projection.{name}"] for name in ("weight", "bias")]
+        patches = F.conv2d(images, projection[0], projection[1], self.patch).flatten(2).mT.float()
+        state = torch.cat([weights["embeddings.cls_token"].expand(len(images), -1, -1), patches], dim=1)
+        state, outputs = state + self._positions((height // self.patch, width // self.patch)), []
+        for layer in (f"encoder.layer.{number}" for number in range(self._depth)):
+            normed = norm(f"{layer}.norm1", state).to(projection[0].dtype)
+            parts = (linear(f"{layer}.attention.attention.{name}", normed) for name in ("query", "key", "value"))
+            query, key, value = (part.unflatten(2, (self._heads, -1)).transpose(1, 2) for part in parts)
+            attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+            state = (
+                state + linear(f"{layer}.attention.output.dense", attended) * weights[f"{layer}.layer_scale1.lambda1"]
+            )
+            normed = norm(f"{layer}.norm2", state)
+            if f"{layer}.mlp.fc1.weight" in weights:
+                fed = linear(f"{layer}.mlp.fc2", F.gelu(linear(f"{layer}.mlp.fc1", normed)))
+            else:  # The largest model's SwiGLU.
+                gates, values = linear(f"{layer}.mlp.weights_in", normed).chunk(2, dim=-1)
+                fed = linear(f"{layer}.mlp.weights_out", F.silu(gates) * values)
+            outputs.append(state := state + fed * weights[f"{layer}.layer_scale2.lambda1"])
+        return outputs
+
+    def _cast(self, dtype: torch.dtype) -> Weights:
+        """Once, as autocast would convert frozen weights anew in every call."""
+        exact = ("norm", "lambda", "cls_token")
+        return {
+            name: one.to(self.device, torch.float32 if any(word in name for word in exact) else dtype)
+            for name, one in self._saved.items()
+            if not name.startswith("encoder.layer.") or int(name.split(".")[2]) < self._depth
+        }
+
+    def _interpolate(self, grid: Shape) -> Tensor:
+        saved = self._saved["embeddings.position_embeddings"].float()
+        side = round((saved.shape[1] - 1) ** 0.5)
+        square = saved[:, 1:].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        return torch.cat([saved[:, :1], F.interpolate(square, grid, mode="bicubic").flatten(2).mT], 1).to(self.device)
