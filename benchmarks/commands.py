@@ -5,9 +5,17 @@ The command's time includes its start-up. The function's is that of a call with 
 
 import contextlib
 
-from fumo_priors import export_store, inspect_store, make_manifest, precompute
+from fumo_priors import (
+    compare_stores,
+    curate_store,
+    export_store,
+    inspect_store,
+    make_manifest,
+    precompute,
+    prune_store,
+)
 from fumo_train import evaluate, remove, synthesize, train
-from tests.helpers import photo, save, with_glare
+from tests.helpers import photo, save, with_glare, write_toml
 
 from .harness import command, scratch, seconds
 
@@ -23,6 +31,14 @@ STEPS = {
     "inspect s.zarr": lambda: inspect_store("s.zarr"),
     "inspect s.zarr --verify": lambda: inspect_store("s.zarr", verify=True),
     "inspect s.zarr --html r.html --png r.png": lambda: inspect_store("s.zarr", html="r.html", png="r.png"),
+    "curate s.zarr -o good.jsonl": lambda: curate_store("s.zarr", "good.jsonl"),
+    "compare s.zarr --maps ../maps.toml": lambda: compare_stores("s.zarr", maps=["../maps.toml"]),
+    "precompute ../pairs -o s.zarr --config ../maps.toml": lambda: precompute(
+        "../pairs", "s.zarr", config="../maps.toml"
+    ),
+    "prune s.zarr": lambda: prune_store("s.zarr"),
+    "remove ../pairs --model light -o png": lambda: remove("../pairs", "light", "png"),
+    "remove ../pairs --model light -o jpeg --format jpeg": lambda: remove("../pairs", "light", "jpeg", format="jpeg"),
     "export s.zarr -o export": lambda: export_store("s.zarr", "export"),
     f"train coarse -o coarse {TRAIN}": lambda: train("coarse", "s.zarr", "coarse", **SMALL),
     f"train refine -o refine --coarse coarse {TRAIN}": lambda: train(
@@ -40,6 +56,7 @@ def main(folder, label, count, shape):
         target = photo(seed, *shape)
         save(folder / f"pairs/transmission_layer/{seed}.jpg", target, quality=92)
         save(folder / f"pairs/blended/{seed}.jpg", with_glare(target, seed), quality=92)
+    write_toml(folder / "maps.toml", {"maps": {"radius_in_patches": 1.0}})
     for name in ("command", "function"):
         (folder / name).mkdir()
     for line, function in STEPS.items():

@@ -28,6 +28,11 @@ def seconds(action, repeats=1, warm_up=0):
     return min(times[warm_up:])
 
 
+def interleaved(*actions, rounds=5):
+    """Each one's fastest time, taking turns so that a slow spell of the machine meets them all."""
+    return [min(times) for times in zip(*([seconds(one) for one in actions] for _ in range(rounds)), strict=True)]
+
+
 def compare(label, baseline, ours):
     print(f"{label}: baseline {baseline:.3f} s, fumo {ours:.3f} s, {baseline / ours:.2f}×", flush=True)
 

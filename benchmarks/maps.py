@@ -1,28 +1,35 @@
-"""The maps on one core, beside the baseline at the same output size: python -m benchmarks.maps PAIRS_FOLDER"""
+"""The maps on one core, beside the baseline at the same output size.
 
-import io
+python -m benchmarks.maps PAIRS_FOLDER [768] [native] [camera] [memory]
+"""
+
+import math
 import os
 import sys
-from pathlib import Path
 
 import cv2
 import numpy as np
 
 from fumo_priors import open_store, precompute
 from fumo_priors.datasets.sources import read_source
-from fumo_priors.images.pixels import content_hash, fit_short_side, read_image, resize
-from fumo_priors.jobs.map_task import MapWork, make_part
+from fumo_priors.images.pixels import read_image, resize
+from fumo_priors.jobs.map_task import MapWork, make_parts
 from fumo_priors.priors.evidence import BoxQuery, Evidence
-from fumo_priors.priors.intensity import intensity_map, to_levels
+from fumo_priors.priors.intensity import stored_intensity
 from fumo_priors.priors.patches import expected_scores
 from fumo_priors.priors.residual import lowpass
 from fumo_priors.runtime.threads import ONE_THREAD
 from fumo_priors.settings import MapSettings, ScorerSettings
 from fumo_priors.store.arrays import write_evidence
+from fumo_priors.store.contents import SourceFiles
+from fumo_priors.store.location import bytes_below
 from tests.helpers import photo, save
 
 from . import baseline
-from .harness import command, compare, one_core, scratch, seconds
+from .harness import command, compare, interleaved, one_core, scratch
+
+LEAST_PHOTOS = 20  # In each run. Fewer are taken several times over.
+PART = 5  # Samples. A job's parts at 768 hold up to 23, which is kinder to fumo.
 
 
 def random_evidence(shape):
@@ -38,50 +45,55 @@ def baseline_priors(image, evidence, size):
 
 
 def our_priors(image, evidence, size):
-    image = resize(image, min(size, image.shape[:2]))  # Once for both priors, as `make_part` does.
-    return to_levels(intensity_map(image, evidence, MapSettings(), size)), lowpass(resize(image, size), 5)
+    mixed = resize(image, size)
+    return stored_intensity(mixed, evidence, MapSettings()), lowpass(mixed, 5)
 
 
-def measure(source, short_side, folder):
+def write_camera_pairs(folder, source):
+    """Each pair enlarged to 12 megapixels, with a sensor's noise, as a camera's own files are."""
+    noise = np.random.default_rng(0).normal(0, 2, (3000, 4000, 1)).round().astype(np.int16).repeat(3, axis=2)
+    for number, entry in enumerate(read_source(source, "all").entries):
+        for role, file in (("blended", entry.mixed), ("transmission_layer", entry.target)):
+            large = cv2.add(resize(read_image(file), (3000, 4000)), noise, dtype=cv2.CV_8U)
+            save(folder / f"{role}/{number}.jpg", large, quality=92)
+    return folder
+
+
+def measure(label, source, short_side, folder):
     contents = open_store(precompute(source, folder / "s.zarr", model="brightness", size=short_side).store).contents
-    files = [path for entry in read_source(source).entries for path in (entry.mixed, entry.target)]
-    paths = {content_hash(io.BytesIO(Path(path).read_bytes())): path for path in files}
-    rows = contents.complete
-    jobs = [
-        (read_image(paths[row.mixed]).copy(), random_evidence(row.shape), fit_short_side(row.shape, short_side))
+    rows, find = contents.complete, SourceFiles(contents.path).find
+    pixels = sum(math.prod(contents.stored_shape(row)) for row in rows)
+    sizes = {kind: bytes_below(one) / pixels for kind, one in contents.folders.items() if kind != "extra"}
+    evidence = {row.mixed: random_evidence(row.shape) for row in rows}
+    located = dict(zip(evidence, write_evidence(folder, "bench", evidence), strict=True))
+    photos = {row.mixed: read_image(find(row.mixed)).copy() for row in rows}
+    copies = -(-LEAST_PHOTOS // len(rows))
+    works = [
+        MapWork(
+            row, contents.stored_shape(row), {one: find(one) for one in row.files}, located[row.mixed], row.needs, {}
+        )
         for row in rows
     ]
-    times = [
-        seconds(lambda priors=priors: [priors(*job) and None for job in jobs], 3)
-        for priors in (baseline_priors, our_priors)
-    ]
-    compare(f"size {short_side}, both priors", *times)
 
-    located = write_evidence(folder, "bench", {row.mixed: job[1] for row, job in zip(rows, jobs, strict=True)})
-    works = [MapWork(row, job[2], paths, one, row.layers) for row, job, one in zip(rows, jobs, located, strict=True)]
+    def priors(function):
+        for work in works * copies:
+            function(photos[work.sample.mixed], evidence[work.sample.mixed], work.size)
 
     def their_files():
-        for row, (_, evidence, size) in zip(rows, jobs, strict=True):
-            np.save(folder / "prior.npy", baseline_priors(cv2.imread(paths[row.mixed]), evidence, size)[0])
+        for work in works * copies:
+            mixed = work.sample.mixed
+            np.save(folder / "prior.npy", baseline_priors(cv2.imread(find(mixed)), evidence[mixed], work.size)[0])
 
     def our_store():
-        for work in works:  # A part each, which is the worst case.
-            assert not make_part(folder, "bench", contents.root, [work])
+        for _ in range(copies):
+            for start in range(0, len(works), PART):
+                assert not make_parts(contents.path, "bench", contents.root, works[start : start + PART])
 
-    compare(f"size {short_side}, from file to committed store", seconds(their_files, 3), seconds(our_store, 3))
-    share = (
-        seconds(lambda: [baseline.residual(baseline.as_tensor(resize(job[0], job[2]))) is None for job in jobs])
-        / times[0]
-    )
-    pixels = 3 * sum(job[2][0] * job[2][1] for job in jobs)
-    sizes = {
-        name: sum(file.stat().st_size for file in folder.glob(f"*_bench/{name}/*"))
-        for name in ("intensity", "lowpass", "mixed", "layers")
-    }
-    print(
-        f"  the residual is {share:.0%} of the baseline's priors; bytes a pixel: "
-        f"priors {(sizes['intensity'] + sizes['lowpass']) / pixels:.2f}, in all {sum(sizes.values()) / pixels:.2f}"
-    )
+    label = f"{label}, size {short_side}"
+    compare(f"{label}, both priors", *interleaved(lambda: priors(baseline_priors), lambda: priors(our_priors)))
+    compare(f"{label}, from file to committed store", *interleaved(their_files, our_store))
+    parts = ", ".join(f"{kind} {size:.2f}" for kind, size in sizes.items())
+    print(f"  bytes a pixel: {parts}; the whole store {sum(sizes.values()):.2f}", flush=True)
 
 
 def worker_memory(folder):
@@ -97,8 +109,11 @@ def worker_memory(folder):
 if __name__ == "__main__":
     if not ONE_THREAD.items() <= os.environ.items():  # A spare BLAS thread would spin on the one core.
         os.execve(sys.executable, sys.orig_argv, os.environ | ONE_THREAD)
-    for size in ("native", 768):
+    for case in sys.argv[2:] or ("768", "native", "camera", "memory"):
         with scratch() as folder, one_core():
-            measure(sys.argv[1], size, folder)
-    with scratch() as folder:
-        worker_memory(folder)
+            if case == "memory":
+                worker_memory(folder)
+            elif case == "camera":
+                measure("12 megapixels", write_camera_pairs(folder / "pairs", sys.argv[1]), 768, folder)
+            else:
+                measure("As given", sys.argv[1], case, folder)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fumo_priors import open_store
 from fumo_priors.images.pixels import encode
-from tests.helpers import photo
+from tests.helpers import photo, write_toml
 
 from .harness import command, scratch, seconds
 
@@ -38,6 +38,14 @@ def main(folder):
     print(f"open_store: {seconds(lambda: open_store(store)):.2f} s")
     print(f"A rerun with nothing to do: {command('precompute', pairs, '-o', store)[0]:.1f} s")
     print(f"fumo inspect: {command('inspect', store)[0]:.2f} s")
+    print(f"fumo curate: {command('curate', store, '-o', folder / 'curated.jsonl')[0]:.1f} s")
+    settings = write_toml(folder / "maps.toml", {"maps": {"radius_in_patches": 0.5}})
+    print(f"fumo compare --maps: {command('compare', store, '--maps', settings)[0]:.1f} s")
+    twin = shutil.copytree(store, folder / "twin.zarr")
+    print(f"Other map settings: {command('precompute', pairs, '-o', twin, '--config', settings)[0]:.0f} s")
+    print(f"fumo compare: {command('compare', store, twin)[0]:.1f} s")
+    command("precompute", folder / "curated.jsonl", "-o", twin, "--replace")
+    print(f"fumo prune: {command('prune', twin)[0]:.1f} s")
     elapsed = command("inspect", store, "--html", folder / "report.html")[0]
     print(f"fumo inspect --html: {elapsed:.1f} s, {(folder / 'report.html').stat().st_size / 1e6:.1f} MB")
 

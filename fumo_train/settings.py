@@ -39,7 +39,7 @@ class LoopSettings(Table, frozen=True):
     steps: Count = 100_000
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     examples: Annotated[int, Meta(ge=1, le=65_536)] | None = None  # In a step. It sets `accumulation`, if not given.
-    batch: Few = 1  # For each process and each accumulated pass.
+    batch: Few = 1  # For each process and each accumulated pass. The `paper` presets take what the GPU can hold.
     accumulation: Few = 1
     learning_rate: Positive = 5e-5
     weight_decay: Weight = 0.01
@@ -47,7 +47,7 @@ class LoopSettings(Table, frozen=True):
     schedule: Literal["constant", "cosine"] = "constant"  # Cosine warms up over the first 5% of the steps.
     validate_samples: Count = 100
     precision: Literal["auto", "bfloat16", "float32"] = "auto"  # Auto is bfloat16 where the hardware has it.
-    gradient_checkpointing: bool | None = None  # By default, on GPUs under 30 GiB.
+    gradient_checkpointing: bool | None = None  # By default, where one example would not fit without it.
     compile: bool = False  # With torch.compile, which takes minutes at each start.
     checkpoint_every: Count | None = None  # In steps. By default, as often as costs under 2% of the time.
     validate_every: Count = 2000

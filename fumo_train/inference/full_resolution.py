@@ -1,11 +1,14 @@
 """Carrying a correction from the size that a model worked at to the photo's own size."""
 
+import functools
+import math
+
 import cv2
 import numpy as np
 
 from fumo_priors.interface import resize
 
-from ..methods.inputs import along_curve
+from ..methods.inputs import curve_terms
 
 _WINDOW = (7, 7)  # In working pixels.
 _FLAT = 0.1  # The detail energy, in squared levels, below which the gain falls back to one.
@@ -32,17 +35,22 @@ def carry(photo: np.ndarray, before: np.ndarray, after: np.ndarray, strength: fl
 
 
 def apply_curve(photo: np.ndarray, curve: np.ndarray) -> np.ndarray:
-    """The (H, W, 3) uint8 `photo` along an (h, w, 9) float32 field of curves that spans it, in strips of rows."""
-    height, width = photo.shape[:2]
-    wide = [cv2.resize(curve[..., first : first + 3], (width, len(curve))) for first in (0, 3, 6)]
+    """The (H, W, 3) uint8 `photo` along an (h, w, 9) float32 field of curves that spans it.
+
+    It goes row by row, so that the floats stay in the processor's cache.
+    """
+    (height, width), result = photo.shape[:2], np.empty(photo.shape, np.uint8)
+    constant, linear, square = curve_terms(*np.split(curve, 3, axis=2))
+    terms = np.stack([255 * constant, linear, square / 255], axis=1)  # (h, 3, w, 3), for levels.
+    widened = functools.lru_cache(2)(lambda row: cv2.resize(terms[row], (width, 3)).reshape(3, -1))
     places = ((np.arange(height) + 0.5) * len(curve) / height - 0.5).clip(0, len(curve) - 1)
-    above, result = places.astype(int), np.empty_like(photo)
-    for row in np.unique(above):  # Each strip lies between two of the field's rows.
-        rows = slice(*np.searchsorted(above, [row, row + 1]))
-        share = (places[rows] - row).astype(np.float32)[:, None, None]
-        controls = (one[row] + share * (one[min(row + 1, len(one) - 1)] - one[row]) for one in wide)
-        changed = along_curve(photo[rows] / np.float32(255), *controls)
-        result[rows] = (255 * changed + 0.5).clip(0, 255)
+    for place, row, changed in zip(places.tolist(), photo.reshape(height, -1), result.reshape(height, -1), strict=True):
+        above, share = int(place), place % 1
+        constant, linear, values = cv2.addWeighted(widened(above), 1 - share, widened(math.ceil(place)), share, 0)
+        values *= (levels := row.astype(np.float32))
+        values += linear
+        values *= levels
+        changed[:] = cv2.add(values[None], constant[None], dtype=cv2.CV_8U)
     return result
 
 

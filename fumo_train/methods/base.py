@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,13 @@ from .published import Published
 Validation = tuple[dict[str, float], np.ndarray | None]  # Figures by name, and an (H, W, 3) uint8 picture.
 
 
+class Memory(NamedTuple):
+    """The GiB that a step takes, with no gradient checkpointing."""
+
+    fixed: float  # The weights, their gradients and their moments.
+    example: float  # For each one in the batch, at a crop of 768.
+
+
 class Method(nn.Module):
     """A network and how to train it. A subclass sets `name`, and writes `build` and `losses`.
 
@@ -41,6 +48,7 @@ class Method(nn.Module):
     first_stage: ClassVar[str | None] = None  # The method of the run that it takes as --coarse.
     uses_all_parameters: ClassVar[bool] = False  # In every step. Then several processes need not check.
     shipped: ClassVar[Path | None] = None  # The weights that the name `light` stands for.
+    memory: ClassVar[Memory | None] = None  # Of its `paper` preset, from which the batch on a GPU is chosen.
     removes: ClassVar[bool] = True  # Otherwise it brings its own `example` and `validate`.
     best_by: ClassVar[str] = "psnr"  # The validation figure whose highest value marks the best weights.
 

@@ -15,8 +15,13 @@ CURVE = "curve"  # An output of nine channels for `along_curve`, which removal a
 
 def along_curve(image: Any, dark: Any, middle: Any, bright: Any) -> Any:
     """Arrays or tensors in [0, 1], each changed by a parabola with these three control values."""
-    rest = 1 - image
-    return image + rest * (rest * dark + 2 * image * middle) + image * image * bright
+    constant, linear, square = curve_terms(dark, middle, bright)
+    return constant + image * (linear + image * square)
+
+
+def curve_terms(dark: Any, middle: Any, bright: Any) -> tuple[Any, Any, Any]:
+    """That curve as a polynomial, lowest power first."""
+    return dark, 1 + 2 * (middle - dark), dark - 2 * middle + bright
 
 
 def model_inputs(images: Images, extra: Sequence[str] = ()) -> Images:

@@ -12,6 +12,7 @@ from fumo_priors.interface import Tables, announce, changed, combine, read_confi
 from ..methods.base import Method
 from ..runs.description import Description
 from ..settings import LoopSettings, as_tables, settings_type
+from .memory import most_examples
 
 
 class Inputs(NamedTuple):
@@ -57,7 +58,8 @@ def configure(
                 )
     start = earlier.settings if earlier else defaults | ({name: init.settings[name]} if init else {})
     settings = combine(kind, start, tables, options)
-    method = method_type(replace(settings, train=_with_accumulation(settings.train, tables.get("train", {}), earlier)))
+    room = most_examples(method_type.memory, preset, settings.data.crop)
+    method = method_type(replace(settings, train=_shared_out(settings.train, tables.get("train", {}), earlier, room)))
     idle = {} if settings.data.flip else dict.fromkeys(("data.transpose", "data.upside_down"), "`flip` is false")
     idle |= {} if has.clean else dict.fromkeys(("data.recipe", "data.fresh_share"), "there is no --clean")
     idle |= {} if has.stores else dict.fromkeys(("data.weights", "data.fresh_share"), "there is no store")
@@ -68,9 +70,15 @@ def configure(
     return method
 
 
-def _with_accumulation(loop: LoopSettings, given: dict[str, Any], earlier: Description | None) -> LoopSettings:
-    """Keep the examples in a step the same, however many processes share them."""
+def _shared_out(
+    loop: LoopSettings, given: dict[str, Any], earlier: Description | None, room: int | None
+) -> LoopSettings:
+    """Keep the examples in a step the same, however many processes share them. `room` is the most that fit at once."""
     wanted = given.get("examples") or (earlier.examples_per_step if earlier else loop.examples)
+    if wanted and room is not None and not given.keys() & {"batch", "accumulation"}:
+        # A run never takes more than it had, as the user may have lowered that for a reason.
+        each, most = max(1, wanted // processes()), min(room, loop.batch) if earlier else room
+        loop = replace(loop, batch=max((batch for batch in range(1, most + 1) if each % batch == 0), default=1))
     at_once, is_free = loop.batch * processes(), "accumulation" not in given
     if not wanted:
         return loop

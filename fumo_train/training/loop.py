@@ -18,6 +18,7 @@ from ..data.loader import batches
 from ..methods.base import Method
 from ..runs.checkpoint import load_optimisers, optimiser_file
 from ..runs.description import Description
+from .memory import most_examples
 from .recorder import Recorder
 from .stepper import Stepper
 
@@ -35,7 +36,7 @@ def make_accelerator() -> Accelerator:
 def run_loop(method: Method, description: Description, run: Path, accelerator: Accelerator) -> None:
     """Train from `description.step` to the last step, or until Ctrl-C or SIGTERM. Updates `description`."""
     settings, first = method.loop, description.step + 1
-    stepper = Stepper(method, accelerator)
+    stepper = Stepper(method, accelerator, most_examples(method.memory, description.preset, method.data.crop))
     if description.step:
         load_optimisers(stepper.optimisers, method.discriminator, optimiser_file(run, description.step))
     # Pass n of the whole run takes the n-th block of examples, however the blocks are shared out.

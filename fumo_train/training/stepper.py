@@ -19,8 +19,6 @@ from ..methods.base import Method
 from ..runs.checkpoint import parameters_of
 from ..settings import LoopSettings
 
-_ROOMY_GPU_BYTES = 30 * 2**30
-
 
 def learning_rate(step: int, settings: LoopSettings) -> float:
     if settings.schedule == "constant":
@@ -37,17 +35,16 @@ def seed_generators(seed: int) -> None:
 
 
 class Stepper:
-    """A method on its device with its optimisers."""
+    """A method on its device with its optimisers. `room` is how many examples fit without checkpointing, if known."""
 
-    def __init__(self, method: Method, accelerator: Accelerator) -> None:
+    def __init__(self, method: Method, accelerator: Accelerator, room: int | None = None) -> None:
         self.method, self.accelerator = method, accelerator
         device, settings = accelerator.device, method.loop
         method.place_on(device)
-        checkpointing = settings.gradient_checkpointing
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
-            if checkpointing is None:
-                checkpointing = torch.cuda.get_device_properties(device).total_memory < _ROOMY_GPU_BYTES
+        if (checkpointing := settings.gradient_checkpointing) is None:
+            checkpointing = room is not None and room < settings.batch
         if checkpointing and hasattr(method.network, "enable_gradient_checkpointing"):
             method.network.enable_gradient_checkpointing()
         if settings.compile:

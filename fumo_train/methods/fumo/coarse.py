@@ -13,7 +13,7 @@ from fumo_priors.interface import BETA_MAX, Table, expanded
 
 from ...data.loader import Batch
 from ...settings import LEVELS, PAPER_JITTER, SHORT_RUN, Share, Weight
-from ..base import Method
+from ..base import Memory, Method
 from ..inputs import model_inputs
 from ..published import Published
 from ..registry import register
@@ -53,6 +53,7 @@ def rebuild_coarse(config: Any) -> nn.Module:
 class Coarse(Method):
     name, Settings = "coarse", CoarseSettings
     tiled = channels_last = uses_all_parameters = True
+    memory = Memory(16.2, 2.7)
     reads = ("intensity", "residual")
     presets: ClassVar = {
         "paper": {"train": PAPER_STEP, "data": {"crop": 768} | PAPER_JITTER},

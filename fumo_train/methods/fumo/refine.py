@@ -12,7 +12,7 @@ from fumo_priors.interface import Table, Tables
 
 from ...data.loader import Batch
 from ...settings import LEVELS, SHORT_RUN, Depth, Weight
-from ..base import Method, with_weights_of
+from ..base import Memory, Method, with_weights_of
 from ..inputs import Images
 from ..losses import Lpips, decibels, l1, sobel
 from ..published import Published
@@ -45,6 +45,7 @@ class Refine(Method):
     name, first_stage = "refine", "coarse"
     Settings: ClassVar[type[Table]] = RefineSettings
     tiled = channels_last = uses_all_parameters = True
+    memory = Memory(6.6, 7.1)
     reads = ("intensity", "residual")
     presets: ClassVar[dict[str, Tables]] = {
         "paper": {"train": PAPER_STEP | _PAPER, "data": {"crop": 768}},

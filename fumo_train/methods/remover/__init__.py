@@ -21,7 +21,7 @@ from .network import Network, NetworkConfig, new_network
 class RemoverSettings(Table, frozen=True):
     backbone: str = "facebook/dinov2-small"
     revision: str = "main"
-    layers: Annotated[tuple[Depth, ...], Meta(min_length=1, max_length=64)] = (3, 6, 9, 12)
+    layers: Annotated[tuple[Depth, ...], Meta(min_length=1, max_length=64)] = (2, 4, 6, 8)
     widths: tuple[Width, Width, Width] = (32, 64, 128)  # At 1/4, 1/8 and 1/16 of the size.
     error_floor: Positive = 4e-4  # Below this squared error, a photo's loss hardly falls any more.
 
@@ -33,7 +33,7 @@ class LightRemover(Method):
     presets: ClassVar = {
         "small": {
             "train": SHORT_RUN | {"steps": 2000, "weight_decay": 0.05},
-            "data": {"crop": 176, "short_sides": [176, 256], "upside_down": False, "cache_gb": 1},
+            "data": {"crop": 192, "short_sides": [192, 256], "upside_down": False, "cache_gb": 1},
         }
     }
 

@@ -26,8 +26,9 @@ from fumo_train.methods.registry import find_method
 from fumo_train.runs import checkpoint
 from fumo_train.runs.description import describe
 from fumo_train.settings import settings_type
-from fumo_train.training import recorder
+from fumo_train.training import memory, recorder
 from fumo_train.training import train as training
+from fumo_train.training.configure import Inputs, configure
 from fumo_train.training.stepper import Stepper
 
 
@@ -325,3 +326,23 @@ fumo_train.train("ragnet", {str(pairs_store)!r}, {str(tmp_path / "run")!r}, pres
     assert worker.wait() == -signal.SIGKILL and not (tmp_path / "run/latest.safetensors").exists()
     assert train("ragnet", pairs_store, tmp_path / "run", steps=1).step == 1
     assert len(list((tmp_path / "run/logs").iterdir())) == 1  # It found the step done.
+
+
+@pytest.mark.parametrize(
+    ("kind", "gibibytes", "ranks", "given", "expected"),
+    [
+        ("coarse", 79.2, 1, {}, (4, 1, False)),
+        ("coarse", 79.2, 2, {}, (2, 1, False)),
+        ("coarse", 79.2, 1, {"batch": 1}, (1, 4, False)),
+        ("coarse", 23.6, 1, {}, (1, 4, False)),
+        ("refine", 31.7, 1, {}, (2, 2, False)),
+        ("refine", 11.9, 1, {}, (1, 4, True)),
+    ],
+)
+def test_the_papers_step_takes_the_batch_that_fits(monkeypatch, kind, gibibytes, ranks, given, expected):
+    monkeypatch.setattr(memory, "gpu_gibibytes", lambda: gibibytes)
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    options = {"train": {}, "data": {}, kind: {}}
+    method = configure(find_method(kind), "paper", None, None, {"train": given}, options, Inputs(True, False, False))
+    needs_checkpointing = memory.most_examples(method.memory, "paper", method.data.crop) < method.loop.batch
+    assert (method.loop.batch, method.loop.accumulation, needs_checkpointing) == expected
