@@ -37,7 +37,7 @@ def check_space(coverage: Coverage, samples: Iterable[SampleRow]) -> int:
             "or start with --only scores."
         )
     if enlarged:
-        log.warning(
+        log.info(
             f"{message}. That enlarges {counted(enlarged, 'photo')} to short side {side}, so that training can crop "
             f"them at that size. With --size native, they would take {human_bytes(for_enlarging)} less."
         )

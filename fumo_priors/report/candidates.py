@@ -42,8 +42,8 @@ class Candidate:
             return stored_intensity(sample.mixed, sample.evidence, self.maps)
         return sample.stored("intensity")
 
-    def cells(self, indices: Sequence[int]) -> list[bytes]:
-        """As `Statistics.cells`, for these samples of its store."""
+    def cells(self, indices: Sequence[int], thorough: bool) -> list[bytes]:
+        """As `Statistics.cells`. Format 1 has none for a photo without a target, unless `thorough` reads it."""
 
         def tried(index: int) -> bytes:
             sample = self.sample(index)
@@ -52,8 +52,9 @@ class Candidate:
             table[:, INTENSITY] = means
             return table.tobytes()
 
-        if not self.maps:
-            return [self.survey.statistics[index].cells for index in indices]
+        stored = [self.survey.statistics[index].cells for index in indices]
+        if not self.maps and (all(stored) or not thorough):
+            return stored
         with ThreadPoolExecutor(thread_count()) as pool:
             return list(progress_bar(f"Trying {self.name}", len(indices), over=pool.map(tried, indices)))
 

@@ -45,7 +45,7 @@ def compare_stores(
     candidates = open_candidates([stores] if isinstance(stores, str | Path) else stores, maps)
     everything, first = _shared(candidates), candidates[0].survey
     places = everything[:, _choose(candidates, everything[0], limit)]  # (candidates, photos), into each one's rows.
-    cells = [one.cells(some.tolist()) for one, some in zip(candidates, places, strict=True)]
+    cells = [one.cells(some.tolist(), thorough=bool(maps)) for one, some in zip(candidates, places, strict=True)]
     rows = [first.rows[index] for index in places[0]]
     lengths = np.array([list(map(len, some)) for some in cells])
     # At another size, a photo's sides may round to another number of cells.
@@ -162,6 +162,8 @@ def _verdict(judged: dict[str, Any]) -> dict[str, Any]:
         text = f"{best} and {names} are equally good, to within {2 * _NEGLIGIBLE} on {on}."
     else:
         text = f"Too few photos to tell {best} from {names}: on {on}, its lead may be chance."
+    if rivals and (beaten := [one["other"] for one in differences if one not in rivals]):
+        text += f" It is clearly better than {' and '.join(beaten)}."
     if ours <= (judged["brightness"]["pooled"] or -1):
         text += " None beats plain brightness."
     return {"best": None if rivals else best, "verdict": text}

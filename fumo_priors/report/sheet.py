@@ -88,7 +88,9 @@ def _write(rows: list[_Row], columns: list[View], path: Path) -> None:
         lines = [*textwrap.wrap(row.sample.id, 22)[-3:], f"from {row.source[-19:]}", "", *row.notes]
         figure.text(0.1 / width, 1 - top / height, "\n".join(lines), va="top", fontsize=8.5, parse_math=False)
         flagged = "\n".join(f"⚑ {kind}" for kind in dict.fromkeys(row.flags))
-        figure.text(0.1 / width, 1 - (top + tall) / height, flagged, va="bottom", fontsize=9, color=FLAG_COLOUR)
+        figure.text(
+            0.1 / width, 1 - (top + 0.145 * len(lines)) / height, flagged, va="top", fontsize=9, color=FLAG_COLOUR
+        )
         for column, view in enumerate(columns):
             _draw(panel(column, top, tall), view, row.sample, row.pictures.get(view))
         top += tall + _GAP

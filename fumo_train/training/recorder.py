@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from fumo_priors.interface import encode, log, progress_bar, remove_partial_files, write_whole
+from fumo_priors.interface import LATEST, encode, exists, log, progress_bar, remove_partial_files, write_whole
 
 from ..inference.restore import evaluating
 from ..runs.checkpoint import Checkpoints, optimiser_state
@@ -47,7 +47,7 @@ class Recorder:
             raise
         if stopping:
             self._save(is_best, outlive="TORCHELASTIC_RUN_ID" in os.environ)
-        elif is_last or self._is_due():
+        elif is_last or self._is_due() or (is_best and not exists(self.run / LATEST)):
             self._save(is_best)
         elif is_best:
             self.checkpoints.save_best()

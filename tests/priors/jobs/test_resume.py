@@ -120,7 +120,7 @@ def test_new_map_settings_cost_no_scoring_and_are_remembered(tmp_path, store, se
     assert not np.allclose(after["0.png"].scores, before["0.png"].scores)
     assert after.scorer_fingerprint == before.scorer_fingerprint and after.maps_fingerprint != before.maps_fingerprint
     assert served(photos, store, size=None).mapped == 0 and open_store(store).maps.temperature == 3
-    assert list(inspect_store(store)["other_maps"]) == [before.contents.root.folders()["intensity"]]
+    assert set(inspect_store(store)["other_maps"]) == set(before.contents.root.folders().values())
 
 
 def test_the_stages_can_run_apart(tmp_path, store, precompute):
@@ -221,7 +221,7 @@ def test_damage_is_reported_never_read_and_repaired_by_a_rerun(tmp_path, store, 
 
     with pytest.raises(DamagedStore, match="--verify"):
         for sample in opened_earlier.values():
-            assert sample.intensity.any() and sample.target.any() and sample.scores.any()
+            assert sample.intensity.any() and sample.target.any() and sample.scores.any() and sample.residual.any()
     summary = inspect_store(store, verify=True)
     assert len(summary["damaged"]) == 1 and summary["complete"] < 3
     assert not precompute(pairs, store).failures

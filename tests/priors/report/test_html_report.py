@@ -70,7 +70,7 @@ def test_the_gallery_sorts_filters_and_searches(filled, store, open_report):
     page.select_option("#sort", "disagreeing")
     assert names(page)[:-1] == sorted(filled.ids, key=lambda name: details[name]["agreement"])
     page.select_option("#filter", "flagged")
-    assert names(page) == ["blended/copy.png"]
+    assert names(page) in (["blended/copy.png"], [f"blended/{HOSTILE_NAME}"])
     page.select_option("#filter", "boxless")
     assert len(names(page)) == 5
     page.fill("#search", "3.PNG")

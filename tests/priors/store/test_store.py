@@ -155,7 +155,7 @@ def test_real_pairs_take_under_four_and_a_half_bytes_a_pixel(store, precompute):
 
 
 def test_a_job_says_when_it_enlarges(tmp_path, store, precompute, caplog):
-    caplog.set_level("WARNING", "fumo")
+    caplog.set_level("INFO", "fumo")
     precompute(photos := write_photos(tmp_path / "photos", 2), store, size=120)
     assert "enlarges" not in caplog.text
     precompute(photos, store, size=400)

@@ -296,7 +296,6 @@ def test_best_weights_saved_after_the_last_checkpoint_stay_best(tmp_path, train_
     scores = iter([10, 30, 20, 20])
     monkeypatch.setattr(recorder, "validate_removal", lambda method: ({"psnr": next(scores)}, None))
     options = {"config": {"train": {"validate_every": 1}}, "validate": pairs_store}
-    train_tiny("ragnet", tmp_path, steps=1, **options)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         before_step(patch, 3, lambda _: 1 / 0)
         train_tiny("ragnet", tmp_path, steps=3, **options)
