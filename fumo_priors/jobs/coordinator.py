@@ -162,8 +162,8 @@ class Stages:
     def _map_work(self, photo: Pending, evidence: Located[EvidenceRow] | None) -> Iterator[MapWork]:
         for sample in photo.distinct if self._fits(photo) else []:
             if needs := self.claims.first_to_need(sample):
-                size, images = fit_short_side(sample.shape, self.settings.maps.size), self.before.keys["images"]
-                parts = {one: part for one in sample.pair if (part := images.part_of(one))}
+                size = fit_short_side(sample.shape, self.settings.maps.size)
+                parts = {one: part for one in sample.files if (part := self.before.part_with_image(one))}
                 yield MapWork(sample, size, photo.paths, evidence, needs, parts)
             else:
                 self._skip(1)

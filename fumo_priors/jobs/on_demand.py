@@ -14,7 +14,7 @@ from ..datasets.photos import Photo
 from ..errors import BadInput, FumoError
 from ..images.pixels import resize
 from ..priors.evidence import Evidence
-from ..priors.intensity import intensity_map, require_guided_filter, to_levels
+from ..priors.intensity import require_guided_filter, stored_intensity, to_levels
 from ..priors.residual import lowpass, residual_of
 from ..runtime.progress import log
 from ..runtime.weights import keep_head
@@ -43,14 +43,15 @@ Prior = Evidence | np.ndarray  # The latter is an (h, w) intensity map at any si
 _UNPINNED = "unpinned"  # As a family.
 
 
-def prior_maps(photo: np.ndarray, working: np.ndarray, prior: Prior, maps: MapSettings) -> dict[str, np.ndarray]:
-    """Float32 (h, w, 1) `intensity` and (h, w, 3) `residual` for `working`, the uint8 `photo` at another size."""
-    size = working.shape[:2]
+def prior_maps(working: np.ndarray, prior: Prior, maps: MapSettings) -> dict[str, np.ndarray]:
+    """Float32 (h, w, 1) `intensity` and (h, w, 3) `residual` for `working`, the uint8 photo at any size."""
     if isinstance(prior, Evidence):
-        prior = intensity_map(working if working.size < photo.size else photo, prior, maps, size)
+        levels = stored_intensity(working, prior, maps)
+    else:
+        levels = to_levels(resize(prior, working.shape[:2]).clip(0, 1))
     return {
         # In whole levels, as a store keeps it and as training saw it.
-        "intensity": to_levels(resize(prior, size).clip(0, 1))[..., None] / np.float32(255),
+        "intensity": levels[..., None] / np.float32(255),
         "residual": residual_of(working, lowpass(working, maps.residual_levels)),
     }
 

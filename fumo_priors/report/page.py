@@ -18,7 +18,7 @@ from ..runtime.progress import counted, log, progress_bar
 from ..settings import LABELS
 from ..store.reader import Sample
 from .survey import Survey
-from .text import as_typed, curate_command, findings, overview
+from .text import curate_command, findings, overview
 from .views import BOX_COLOUR, FULL_REFLECTION, VIEWS, View, details, extra_view, pictures
 
 MOST_PICTURED = 200
@@ -30,7 +30,6 @@ _FOLDERS = re.compile(r"""(?<![^\s'"(])(?:/|[A-Za-z]:\\|\w+://)(?:(?!: ).)*[/\\]
 
 def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path: Path) -> None:
     """Statistics cover every sample. Pictures cover `chosen`, or else a selection that the page states."""
-    summary = summary | {key: as_typed(summary[key]) for key in ("store", "against") if key in summary}
     summary, contents = _without_folders(summary), survey.contents
     records = survey.describe(range(len(survey.rows)))
     records = _without_folders(records) if any(one["id"].startswith("/") for one in records) else records

@@ -74,11 +74,11 @@ def findings(summary: dict[str, Any]) -> list[Finding]:
 
 
 def curate_command(summary: dict[str, Any]) -> str:
-    against = ["--against", as_typed(summary["against"])] if "against" in summary else []
-    return shlex.join(["fumo", "curate", as_typed(summary["store"]), "-o", "curated.jsonl", *against])
+    against = ["--against", _as_typed(summary["against"])] if "against" in summary else []
+    return shlex.join(["fumo", "curate", _as_typed(summary["store"]), "-o", "curated.jsonl", *against])
 
 
-def as_typed(store: str) -> str:
+def _as_typed(store: str) -> str:
     """Its path from the current folder, for a command to paste."""
     return str(Path(store).relative_to(Path.cwd())) if Path(store).is_relative_to(Path.cwd()) else store
 

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -83,7 +85,7 @@ class Snapshot:
         return list(stacks_of(part, marker.index, marker.sizes)) if marker else []
 
     def _marker_type(self, folder: Path) -> Any:
-        return Marker[MapIndex] if folder == self.format_1_folder else Marker[ArrayIndex]
+        return Marker[MapIndex] if folder.parent.name == "maps" else Marker[ArrayIndex]
 
     def _walk_evidence(self) -> Iterator[Located[EvidenceRow]]:
         for part, marker in self._markers(self.evidence_folder, Marker[EvidenceIndex]):
@@ -147,6 +149,21 @@ class Coverage(Snapshot):
             self.keys[stack.kind].add(stack.index.keys, stack.part)
         for keys in (scored, *self.keys.values()):
             keys.sort()
+
+    def part_with_image(self, content: str) -> Path | None:
+        return self.keys["images"].part_of(content) or self._format_1_images.part_of(content)
+
+    @cached_property
+    def _format_1_images(self) -> HashedKeys:
+        """Those of this size that lie among the maps of other settings, and can be copied from there."""
+        images = HashedKeys()
+        for folder in subfolders(self.path / "maps"):
+            with suppress(DamagedStore):  # Then the photos are decoded again.
+                if (root := read_record(folder, Root)) and root.maps.size == self.root.maps.size:
+                    for stack in (stack for part in subfolders(folder) for stack in self.read_stacks(part)):
+                        images.add(stack.index.keys if stack.kind == "images" else [], stack.part)
+        images.sort()
+        return images
 
 
 def locate_evidence(part: Path, index: EvidenceIndex) -> list[Located[EvidenceRow]]:

@@ -43,7 +43,7 @@ def prepare(photo: np.ndarray, prior: Prior | None, maps: MapSettings, extra: Ex
     `extra` has the user's own maps, at any size.
     """
     working = resize(photo, fit_short_side(photo.shape[:2], maps.size))
-    priors = {} if prior is None else prior_maps(photo, working, prior, maps)
+    priors = {} if prior is None else prior_maps(working, prior, maps)
     for name, values in (extra or {}).items():
         priors[name] = np.atleast_3d(resize_extra(values, working.shape[:2])).astype(np.float32)
     return Prepared(photo, working, {"mixed": working / np.float32(255)} | priors)
@@ -92,7 +92,7 @@ def restore(method: Method, images: Example, precision: str) -> Example:
 
 
 def prepare_as_published(photo: np.ndarray, prior: Prior | None, maps: MapSettings, published: Published) -> Prepared:
-    intensity = None if prior is None else prior_maps(photo, photo, prior, maps)["intensity"][..., 0]
+    intensity = None if prior is None else prior_maps(photo, prior, maps)["intensity"][..., 0]
     photo, priors = published.shrink(photo, intensity)
     return Prepared(photo, photo, {"mixed": photo / np.float32(255)} | priors)
 

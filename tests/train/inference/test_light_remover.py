@@ -53,7 +53,7 @@ def test_a_run_that_is_named_light_is_not_passed_over(tmp_path, monkeypatch):
 def test_it_helps_real_photos(tmp_path, light):
     remove(real_data("real89"), light, tmp_path)
     scores = evaluate(tmp_path, real_data("real89"))
-    assert scores["psnr"] > scores["input_psnr"] + 1
+    assert scores["psnr"] > scores["input"]["psnr"] + 1
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (17, 300), (900, 601)])
