@@ -13,6 +13,7 @@ import numpy as np
 from fumo_priors import open_store, precompute
 from fumo_priors.datasets.sources import read_source
 from fumo_priors.images.pixels import read_image, resize
+from fumo_priors.jobs.cluster import KEEP_MEMORY
 from fumo_priors.jobs.map_task import MapWork, make_parts
 from fumo_priors.priors.evidence import BoxQuery, Evidence
 from fumo_priors.priors.intensity import stored_intensity
@@ -107,8 +108,9 @@ def worker_memory(folder):
 
 
 if __name__ == "__main__":
-    if not ONE_THREAD.items() <= os.environ.items():  # A spare BLAS thread would spin on the one core.
-        os.execve(sys.executable, sys.orig_argv, os.environ | ONE_THREAD)
+    # Both sides run as a worker does. A spare BLAS thread would spin, and fresh pages would decide the ratio.
+    if not (ONE_THREAD | KEEP_MEMORY).items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | ONE_THREAD | KEEP_MEMORY)
     for case in sys.argv[2:] or ("768", "native", "camera", "memory"):
         with scratch() as folder, one_core():
             if case == "memory":

@@ -12,13 +12,13 @@ from ..runtime.threads import ONE_THREAD
 
 _WORKER_BYTES = 1.5 * 2**30
 # Keep freed image buffers for the next photo: getting fresh pages costs as much as the filters.
-_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 @contextmanager
 def local_cluster(workers: int | None, most: int) -> Iterator[Callable[[], str]]:
     """Start it on loopback, by default with a worker for each core. Gives a call that waits for its address."""
-    environment = os.environ | ONE_THREAD | _KEEP_MEMORY | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = os.environ | ONE_THREAD | KEEP_MEMORY | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(workers or 0), str(most)],
@@ -51,7 +51,7 @@ def _serve(workers: int, most: int) -> None:
     from distributed.system import MEMORY_LIMIT
 
     options = {
-        "distributed.nanny.pre-spawn-environ": _KEEP_MEMORY,
+        "distributed.nanny.pre-spawn-environ": KEEP_MEMORY,
         "distributed.worker.profile.enabled": False,
         "distributed.admin.system-monitor.gil.enabled": False,
         "distributed.admin.low-level-log-length": 10,

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # Zarr spends as long on handling a chunk as on compressing this much, so smaller images share one.
 _CHUNK_BYTES = 2**17
+_CONFIG: Any = {"write_empty_chunks": True}  # Which also spares comparing every pixel with the fill value.
 _RUN = 128  # The bytes that one lane adds up when differences are undone.
 
 warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3 specification")
@@ -48,7 +49,7 @@ def write_part(parent: Path, writer: str, name: str, data: np.ndarray, index: ob
     together = min(len(data), max(1, _CHUNK_BYTES // data[0].nbytes))
     # Neighbours in a row of one channel are alike, so their differences take a third less room.
     planar = [TransposeCodec(order=(0, 3, 1, 2))] if data.ndim == 4 else []
-    zarr.create_array(
+    array = zarr.create_array(
         str(part / name),
         shape=data.shape,
         dtype=data.dtype,
@@ -57,8 +58,9 @@ def write_part(parent: Path, writer: str, name: str, data: np.ndarray, index: ob
         filters=[*planar, Delta(dtype="u1")] if data.dtype == np.uint8 else [],
         compressors=ZstdCodec(level=1),
         chunk_key_encoding={"name": "default", "separator": "."},
-        config={"write_empty_chunks": True},  # Spares comparing every pixel with the fill value.
-    )[...] = data
+        config=_CONFIG,
+    )
+    _unfiltered(array)[...] = _differences(data, together) if array.filters else data
     sizes = {name: file.size for name, file in files_below(part).items()}
     if len(sizes) != 2:
         raise FumoError(f"{part} was removed while it was being written. Run again to continue.")
@@ -77,7 +79,7 @@ def write_images(folder: Path, writer: str, images: dict[str, np.ndarray], stati
         index = ArrayIndex(keys, [images[key].shape[:2] for key in keys], statistics=statistics)
         shape = (len(keys), *np.max(index.shapes, axis=0), *like.shape[2:])
         is_planar = like.dtype == np.uint8 and like.ndim == 3
-        # In the order of the stored bytes, as Zarr would be slow to reorder them.
+        # In the order of the stored bytes, as NumPy would be slow to reorder them.
         data = np.zeros((shape[0], shape[3], *shape[1:3]) if is_planar else shape, like.dtype)
         for place, key in enumerate(keys):
             height, width = (image := images.pop(key)).shape[:2]
@@ -123,16 +125,23 @@ _logits = functools.lru_cache(maxsize=16)(read_logits)
 
 @functools.lru_cache(maxsize=1024)
 def _open(path: str) -> tuple["zarr.Array", bool]:
-    """The array, and whether it gives differences. Zarr's own filters undo those four times more slowly."""
+    """The array, and whether it gives differences."""
     import zarr
 
     array = zarr.open_array(path, mode="r", zarr_format=3)
+    return _unfiltered(array), bool(array.filters)
+
+
+def _unfiltered(array: "zarr.Array") -> "zarr.Array":
+    """The same chunks, as the bytes that zstd sees. Zarr's own filters are several times slower than ours."""
+    import zarr
+
     if not array.filters:
-        return array, False
+        return array
     metadata: Any = array.metadata.to_dict()
     sharding = metadata["codecs"][0]["configuration"]
     sharding["codecs"] = sharding["codecs"][len(array.filters) :]
-    return zarr.Array.from_dict(array.store_path, metadata), True
+    return zarr.Array(zarr.AsyncArray(metadata, array.store_path, _CONFIG))
 
 
 if hasattr(os, "register_at_fork"):  # An open array on object storage holds a client that a fork breaks.
@@ -151,6 +160,15 @@ def _read(path: str, place: int, window: Any, expected: int) -> np.ndarray:
     if checksum(data) != expected:
         raise DamagedStore(f"{path} is missing or has been altered. {REPAIR}")
     return data
+
+
+def _differences(data: np.ndarray, together: int) -> np.ndarray:
+    """What the filters make of chunks of `together` images, in the shape of `data`."""
+    planes = (np.moveaxis(data, 3, 1) if data.ndim == 4 else data).ravel()
+    differences, starts = np.empty_like(planes), slice(None, None, together * data[0].size)
+    np.subtract(planes[1:], planes[:-1], out=differences[1:])
+    differences[starts] = planes[starts]
+    return differences.reshape(data.shape)
 
 
 def _undone(array: "zarr.Array", place: int) -> np.ndarray:

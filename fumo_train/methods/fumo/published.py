@@ -53,7 +53,7 @@ def _shrink(photo: np.ndarray, intensity: np.ndarray | None) -> tuple[np.ndarray
     size = min(photo.shape[:2], fit_long_side(photo.shape[:2], PUBLISHED_LONG_SIDE))
     levels = (intensity * 255 + 1e-3).astype(np.uint8)  # They truncate.
     photo, levels = (resample(image, size, Image.Resampling.LANCZOS) for image in (photo, levels))
-    return photo, prior_maps(photo, photo, levels / np.float32(255), MapSettings())
+    return photo, prior_maps(photo, levels / np.float32(255), MapSettings())
 
 
 def _run_coarse(network: Any, images: Images) -> Images:
@@ -65,7 +65,7 @@ def _run_coarse(network: Any, images: Images) -> Images:
         name: F.pad(_resized(images[name], (height, width)), padding, "replicate") for name in ("mixed", "intensity")
     }
     photo = (inputs["mixed"][0] * 255).round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
-    residual = prior_maps(photo, photo, np.zeros((1, 1), np.float32), MapSettings())["residual"]
+    residual = prior_maps(photo, np.zeros((1, 1), np.float32), MapSettings())["residual"]
     inputs["residual"] = torch.from_numpy(residual).permute(2, 0, 1)[None].to(device)
     result = network(model_inputs(inputs))["result"][..., :height, :width]
     return {"result": _resized(result, shape).clamp(0, 1)}

@@ -229,7 +229,7 @@ def test_options_that_cannot_act_are_refused(tmp_path, runs, pairs_store):
 
 
 def test_results_reports_and_runs_hold_no_path(tmp_path, served, server, tiny_qwen, train_tiny, monkeypatch):
-    pairs = write_pairs(tmp_path / "private folder", 3)
+    pairs = write_pairs(tmp_path / "private folder/pairs", 3)
     store = served(pairs, tmp_path / "s.zarr", size=48).store
     train_tiny("coarse", tmp_path / "sent/run", priors=store, validate=store)
     (pairs / "blended/0.png").write_bytes(b"")
