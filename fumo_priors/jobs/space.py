@@ -14,7 +14,7 @@ from .pending import Claims
 
 # Compressed bytes a pixel, as measured on real photos. An extra map is taken for one channel of floats.
 _BYTES: dict[Kind, float] = {"images": 1.8, "lowpass": 0.5, "intensity": 0.1, "extra": 3.5}
-_SMOOTHING = 0.45  # Enlarging the sides by a factor lowers the bytes a pixel by this power of it.
+_SMOOTHING = 0.2  # Enlarging the sides by a factor lowers the bytes a pixel by this power of it.
 
 
 def check_space(coverage: Coverage, samples: Iterable[SampleRow]) -> int:

@@ -1,8 +1,6 @@
-"""Writing and reading a part's Zarr arrays. Every read is checked, as Zarr reads a lost chunk as zeros."""
+"""Writing and reading a part's Zarr arrays. Every read is checked against its checksum."""
 
 import functools
-import itertools
-import os
 import time
 import uuid
 import warnings
@@ -20,17 +18,17 @@ from ..runtime.files import flush_to_disk, is_remote
 from .contents import REPAIR
 from .location import files_below
 from .records import ArrayIndex, EvidenceIndex, EvidenceRow, Marker, Statistics, write_record
+from .shards import differences, read_entry
 from .shelf import Stored
 from .snapshot import Located, locate_evidence
 
 if TYPE_CHECKING:
-    import zarr  # Slow to import, and listing, a finished job and `open_store` need none of it.
+    import zarr  # Slow to import, and only writing needs it.
 
 
 # Zarr spends as long on handling a chunk as on compressing this much, so smaller images share one.
 _CHUNK_BYTES = 2**17
 _CONFIG: Any = {"write_empty_chunks": True}  # Which also spares comparing every pixel with the fill value.
-_RUN = 128  # The bytes that one lane adds up when differences are undone.
 
 warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3 specification")
 
@@ -60,7 +58,7 @@ def write_part(parent: Path, writer: str, name: str, data: np.ndarray, index: ob
         chunk_key_encoding={"name": "default", "separator": "."},
         config=_CONFIG,
     )
-    _unfiltered(array)[...] = _differences(data, together) if array.filters else data
+    _unfiltered(array)[...] = differences(data, together) if array.filters else data
     sizes = {name: file.size for name, file in files_below(part).items()}
     if len(sizes) != 2:
         raise FumoError(f"{part} was removed while it was being written. Run again to continue.")
@@ -123,17 +121,8 @@ def read_logits(part: str, expected: int) -> np.ndarray:
 _logits = functools.lru_cache(maxsize=16)(read_logits)
 
 
-@functools.lru_cache(maxsize=1024)
-def _open(path: str) -> tuple["zarr.Array", bool]:
-    """The array, and whether it gives differences."""
-    import zarr
-
-    array = zarr.open_array(path, mode="r", zarr_format=3)
-    return _unfiltered(array), bool(array.filters)
-
-
 def _unfiltered(array: "zarr.Array") -> "zarr.Array":
-    """The same chunks, as the bytes that zstd sees. Zarr's own filters are several times slower than ours."""
+    """The same chunks, as the bytes that zstd sees. Zarr's own filters are several times slower than `differences`."""
     import zarr
 
     if not array.filters:
@@ -144,15 +133,10 @@ def _unfiltered(array: "zarr.Array") -> "zarr.Array":
     return zarr.Array(zarr.AsyncArray(metadata, array.store_path, _CONFIG))
 
 
-if hasattr(os, "register_at_fork"):  # An open array on object storage holds a client that a fork breaks.
-    os.register_at_fork(after_in_child=_open.cache_clear)
-
-
-def _read(path: str, place: int, window: Any, expected: int) -> np.ndarray:
+def _read(path: str, place: int, window: tuple[slice, ...], expected: int) -> np.ndarray:
     try:
-        array, has_differences = _open(path)
-        data = np.ascontiguousarray(_undone(array, place)[window] if has_differences else array[(place, *window)])
-    # Each codec rejects bad bytes in its own way. Other errors, such as a lost connection, are not damage.
+        data = read_entry(path, place, window)
+    # Each step rejects bad bytes in its own way. Other errors, such as a lost connection, are not damage.
     except (FileNotFoundError, ValueError, RuntimeError, LookupError, TypeError) as error:
         if isinstance(error, RuntimeError) and "zstd" not in str(error).lower():  # Such as a thread that cannot start.
             raise FumoError(f"Reading {path} failed ({error}). The store is unchanged; run again.") from error
@@ -160,31 +144,3 @@ def _read(path: str, place: int, window: Any, expected: int) -> np.ndarray:
     if checksum(data) != expected:
         raise DamagedStore(f"{path} is missing or has been altered. {REPAIR}")
     return data
-
-
-def _differences(data: np.ndarray, together: int) -> np.ndarray:
-    """What the filters make of chunks of `together` images, in the shape of `data`."""
-    planes = (np.moveaxis(data, 3, 1) if data.ndim == 4 else data).ravel()
-    differences, starts = np.empty_like(planes), slice(None, None, together * data[0].size)
-    np.subtract(planes[1:], planes[:-1], out=differences[1:])
-    differences[starts] = planes[starts]
-    return differences.reshape(data.shape)
-
-
-def _undone(array: "zarr.Array", place: int) -> np.ndarray:
-    """One image, from the differences of its chunk."""
-    first, (_, height, width, *channels) = place - place % array.chunks[0], array.shape
-    chunk = np.asarray(array[first : place + 1]).reshape(place + 1 - first, -1)
-    planes = _running_sum(chunk[-1], chunk[:-1].sum(dtype=np.uint8)).reshape(-1, height, width)
-    return cv2.merge(list(planes)).reshape(height, width, *channels)
-
-
-def _running_sum(differences: np.ndarray, start: np.uint8) -> np.ndarray:
-    """`start + np.cumsum` in uint8, ten times as fast: many runs are added up side by side."""
-    count = len(differences)
-    lanes = cv2.transpose((np.pad(differences, (0, -count % _RUN)) if count % _RUN else differences).reshape(-1, _RUN))
-    totals = lanes.sum(axis=0, dtype=np.uint8)
-    lanes[0] += np.cumsum(totals, dtype=np.uint8) - totals + start
-    for previous, lane in itertools.pairwise(lanes):
-        lane += previous
-    return cv2.transpose(lanes).ravel()[:count]

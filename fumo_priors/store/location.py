@@ -64,6 +64,19 @@ def files_below(folder: Any) -> dict[str, FileInfo]:
     return found
 
 
+def read_range(file: str, start: int, length: int) -> bytes:
+    """Up to `length` bytes. A negative `start` counts from the end."""
+    if "://" in file:
+        import fsspec
+
+        system, name = fsspec.url_to_fs(file)
+        return bytes(system.cat_file(name, start, None if start < 0 else start + length)[:length])
+    with open(file, "rb") as opened:  # noqa: PTH123 (pathlib is slow)
+        size = opened.seek(0, os.SEEK_END)
+        opened.seek(min(size, max(0, size + start) if start < 0 else start))
+        return opened.read(length)
+
+
 def bytes_below(folder: Path) -> int:
     return sum(file.size for file in files_below(folder).values())
 

@@ -11,6 +11,7 @@ from ..cells import SUMMARY_CHANNELS, spread, summarise
 from ..inputs import CURVE, Images, along_curve
 
 _CELL = 4
+_SECOND_VIEW = 0.7
 
 
 class NetworkConfig(Struct):
@@ -55,6 +56,16 @@ class Network(nn.Module):
 
     def forward(self, inputs: Images) -> Images:
         mixed = inputs["mixed"].contiguous()  # Arithmetic on three interleaved channels does not vectorise.
+        field = self._field(mixed)
+        if not self.training:  # A smaller, mirrored view errs elsewhere, so the mean of the two does less harm.
+            size = [max(2, round(_SECOND_VIEW * side / self.multiple)) * self.multiple for side in mixed.shape[2:]]
+            second = self._field(F.interpolate(mixed.flip(3), size, mode="bilinear", antialias=True))
+            field = (field + F.interpolate(second.flip(3), field.shape[2:], mode="bilinear")) / 2
+        curve = spread(field, _CELL)
+        return {"result": along_curve(mixed, *curve.chunk(3, dim=1)), CURVE: curve}
+
+    def _field(self, mixed: Tensor) -> Tensor:
+        """(B, 9, H / 4, W / 4) float32: each cell's curves."""
         state, skips = _cell_features(mixed).contiguous(memory_format=torch.channels_last), []
         for layer in self.down:
             skips.append(state := layer(state))
@@ -62,8 +73,7 @@ class Network(nn.Module):
         state = self.bottom(skips.pop() + self.semantic(features).permute(0, 3, 1, 2))
         for narrow, block in zip(self.narrow, self.up, strict=True):
             state = block(skips.pop() + F.interpolate(narrow(state), scale_factor=2, mode="bilinear"))
-        curve = spread(0.2 * self.head(state).float().contiguous(), _CELL)
-        return {"result": along_curve(mixed, *curve.chunk(3, dim=1)), CURVE: curve}
+        return 0.2 * self.head(state).float().contiguous()
 
 
 def _cell_features(mixed: Tensor) -> Tensor:

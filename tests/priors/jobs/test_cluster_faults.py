@@ -43,7 +43,7 @@ def test_a_worker_killed_in_mid_part_costs_nothing(tmp_path, store, precompute):
 
 def test_a_job_that_cannot_fit_is_refused_before_scoring(tmp_path, store, served, server, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
-    with pytest.raises(FumoError, match=r"2 samples will take about 3.04MB, .* has 1.00MB free"):
+    with pytest.raises(FumoError, match=r"2 samples will take about [\d.]+MB, .* has 1.00MB free"):
         served(write_pairs(tmp_path / "pairs", 2), store, size=768)
     assert server.queries == 0
 

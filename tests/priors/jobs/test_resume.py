@@ -251,7 +251,7 @@ def test_a_passing_io_error_stops_the_job_and_deletes_nothing(tmp_path, store, p
         patch.setattr(os, "scandir", stale)
         precompute(photos, store)
     with monkeypatch.context() as patch, pytest.raises(FumoError, match="store is unchanged"):
-        patch.setattr("zarr.Array.__getitem__", Mock(side_effect=RuntimeError("can't start new thread")))
+        patch.setattr("fumo_priors.store.shards.read_range", Mock(side_effect=RuntimeError("can't start new thread")))
         precompute(photos, store, verify=True)
     assert snapshot(store) == before
 
