@@ -5,14 +5,16 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from fumo_priors import inspect_store, precompute
-from fumo_priors.interface import Tables, claim_folder, encode, local_output, log, read_image, write_whole
+import cv2
+
+from fumo_priors import inspect_store, open_store, precompute
+from fumo_priors.interface import Tables, claim_folder, encode, local_output, log, write_whole
 
 from .data.synthesis import synthesize
 from .evaluation.grid import Panel, draw_grid
 
 _PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
-_SHOWN = 5
+_TYPICAL_DECIBELS = 19
 
 
 @dataclass
@@ -24,7 +26,7 @@ class DemoResult:
     outputs: Path | None = None
 
 
-def run_demo(output: str | Path = "fumo-demo", *, train: bool = False, pairs: int = 24, steps: int = 150) -> DemoResult:
+def run_demo(output: str | Path = "fumo-demo", *, train: bool = False, pairs: int = 24, steps: int = 250) -> DemoResult:
     """Synthesise `pairs` pairs, precompute their priors with the light scorer and write the HTML report and a picture.
 
     With `train`, go on to fine-tune the light remover for `steps` steps on other blends of the same photos, remove
@@ -46,11 +48,12 @@ def run_demo(output: str | Path = "fumo-demo", *, train: bool = False, pairs: in
 
 
 def _draw_before_and_after(folder: Path) -> Path:
-    """The first few pairs, whatever comes of them."""
+    """For each scene, the pair whose reflection is about as strong as real ones are, whatever comes of it."""
     from . import Remover
 
-    synthesize(folder / "photos", folder / "glass", _SHOWN, recipe="glass")
-    before = [read_image(file) for file in sorted((folder / "glass/blended").glob("*.png"))[:_SHOWN]]
+    samples = open_store(folder / "priors.zarr").values()
+    typical_last = sorted(samples, key=lambda one: -abs(cv2.PSNR(one.mixed, one.target) - _TYPICAL_DECIBELS))
+    before = [one.mixed for _, one in sorted({one.group: one for one in typical_last}.items())]
     after = Remover("light").remove_all(before)
     rows = [[Panel(image, caption) for image in images] for caption, images in (("before", before), ("after", after))]
     write_whole(picture := folder / "before-and-after.jpg", encode(draw_grid([], rows, 320), ".jpg"))
@@ -63,7 +66,8 @@ def _train_and_score(folder: Path, outputs: Path, steps: int) -> dict[str, Any]:
     remove(folder / "pairs", "light", folder / "light-results")
     before = evaluate(folder / "light-results", folder / "pairs")["psnr"]
     log.info(f"The light remover scores {before:.2f} dB here. Fine-tuning it on other blends of the same five photos.")
-    config: Tables = {"train": {"learning_rate": 3e-4}, "data": {"recipe": "varied"}}
+    # A lower floor makes it mind harm to the nearly clean pairs, of which this recipe has many.
+    config: Tables = {"data": {"recipe": "varied"}, "remover": {"error_floor": 5e-5}}
     run = train("remover", None, folder / "tuned", init="light", clean=folder / "photos", steps=steps, config=config)
     if run.step < run.steps:
         raise KeyboardInterrupt

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 from ...errors import FumoError
 from ...settings import Shape
 
+_FEW_TOKENS = 1024  # Up to here, plain products beat the CPU's fused attention in bfloat16.
+
 Weights = dict[str, Tensor]
 
 
@@ -48,7 +50,7 @@ class Dinov2:
             normed = norm(f"{layer}.norm1", state).to(projection[0].dtype)
             parts = (linear(f"{layer}.attention.attention.{name}", normed) for name in ("query", "key", "value"))
             query, key, value = (part.unflatten(2, (self._heads, -1)).transpose(1, 2) for part in parts)
-            attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+            attended = _attend(query, key, value).transpose(1, 2).flatten(2)
             state = (
                 state + linear(f"{layer}.attention.output.dense", attended) * weights[f"{layer}.layer_scale1.lambda1"]
             )
@@ -75,3 +77,9 @@ class Dinov2:
         side = round((saved.shape[1] - 1) ** 0.5)
         square = saved[:, 1:].unflatten(1, (side, side)).permute(0, 3, 1, 2)
         return torch.cat([saved[:, :1], F.interpolate(square, grid, mode="bicubic").flatten(2).mT], 1).to(self.device)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= _FEW_TOKENS:
+        return (query * query.shape[3] ** -0.5 @ key.mT).softmax(-1) @ value
+    return F.scaled_dot_product_attention(query, key, value)

@@ -1,6 +1,7 @@
 """The light scorer: one pass of a small frozen backbone, and a head that rates each of its cells."""
 
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from ...runtime.weights import read_description
 from ...settings import LABELS, ScorerSettings, Shape
 from ..hub import model_folder, pin_model
 from .backbone import Backbone
+
+_MOST_THREADS = 8
 
 
 class HeadConfig(Struct, frozen=True):
@@ -81,8 +84,6 @@ def load_backbone(model: str, revision: str, layers: tuple[int, ...], tokens: in
 
 
 class LightScorer:
-    photos_in_flight = 4  # One is in the model while the others are decoded.
-
     def __init__(self, head_file: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:  # It may lie on object storage, and safetensors needs a file.
             (local := Path(folder, "head")).write_bytes(head_file.read_bytes())
@@ -92,18 +93,34 @@ class LightScorer:
         self._backbone = load_backbone(config.backbone, config.revision, config.layers, config.tokens)
         self._head = Head(config).to(best_device())
         self._head.load_state_dict(weights)
-        # torch keeps a team of threads for each thread that calls it, and several teams fight over the cores.
-        self._model_thread = ThreadPoolExecutor(1)
+        # A photo for each core. A team of threads on one photo would stall whenever a map worker takes a core.
+        threads = min(torch.get_num_threads(), _MOST_THREADS) if best_device().type == "cpu" else 1
+        self._model_threads = _sharing_the_cores(threads)
+        self.photos_in_flight = threads + 3  # The others are being decoded.
 
     def fill(self, image: np.ndarray, evidence: Evidence) -> None:
-        probabilities = self._model_thread.submit(self._rate, self._backbone.shrink(image), evidence).result()
+        probabilities = self._model_threads.submit(self._rate, self._backbone.shrink(image), evidence).result()
         evidence.logits[...] = logits_of(probabilities)
         evidence.box_query = NOT_ASKED
 
     def close(self) -> None:
-        self._model_thread.shutdown()
+        self._model_threads.shutdown()
 
     @torch.inference_mode()
     def _rate(self, image: np.ndarray, evidence: Evidence) -> np.ndarray:
         cells = self._head(self._backbone.features(image)[None])[0]
         return pool_to_patches(cells, evidence.shape, evidence.patch).cpu().numpy()
+
+
+def _sharing_the_cores(threads: int) -> ThreadPoolExecutor:
+    """Threads among which torch's own are divided. The caller's number stays as it is."""
+    team, pool, started = torch.get_num_threads(), ThreadPoolExecutor(threads), threading.Barrier(threads)
+
+    def take_share(_: int) -> None:
+        torch.get_num_threads()  # Or the thread's first operation would go back to the whole team.
+        torch.set_num_threads(team // threads)
+        started.wait()
+
+    list(pool.map(take_share, range(threads)))
+    torch.set_num_threads(team)  # New threads start from the last number that was set.
+    return pool
