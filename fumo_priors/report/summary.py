@@ -1,6 +1,7 @@
 """A store's coverage, scores, agreement and flags, from the statistics saved with its maps."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -30,9 +31,11 @@ _MOST_SOURCES = 100
 
 def summarise(survey: Survey) -> dict[str, Any]:
     contents, root, rows = survey.contents, survey.contents.root, survey.rows
-    failures, unused = contents.failures(), Unused(contents)
     samples, pairs = len(contents.catalog.samples), sum(bool(row.target) for row in rows)
-    flags = [(index, flag) for index, some in survey.flags.items() for flag in some]
+    with ThreadPoolExecutor(1) as pool:  # Ranking is mostly sorting, which leaves Python free for the rest.
+        agreement = pool.submit(_agreement, survey) if pairs else None
+        failures, unused = contents.failures(), Unused(contents)
+        flags = [(index, flag) for index, some in survey.flags.items() for flag in some]
     shifts = {rows[index].id: survey.statistics[index].shift for index, flag in flags if flag.kind == "shifted"}
     summary = {
         "store": str(contents.path),
@@ -54,7 +57,7 @@ def summarise(survey: Survey) -> dict[str, Any]:
         "scores": _scores(survey, pairs) if rows else None,
         "label_share": _label_share(contents),
         "boxes": dict(Counter(one.box_status for one in survey.statistics)),
-        "agreement": _agreement(survey) if pairs else None,
+        "agreement": agreement and agreement.result(),
         "flags": [{"id": rows[index].id, "kind": flag.kind, "why": flag.why} for index, flag in flags],
         "unchecked": len(survey.unchecked),
         "duplicates": _duplicates(survey),

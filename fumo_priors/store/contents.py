@@ -68,6 +68,8 @@ class Contents(Snapshot):
 
     def failures(self) -> dict[str, str]:
         """The cause, by id, for each incomplete sample that was tried. The others are pending."""
+        if len(self.complete) == len(self.catalog.samples):
+            return {}
         causes: dict[str, str] = {}
         for writer in subfolders(self.path / "failures"):
             causes |= read_record(writer, dict[str, str]) or {}

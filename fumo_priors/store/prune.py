@@ -51,7 +51,8 @@ class Unused:
         }
         kept: dict[Path, list[tuple[Stack, list[int]]]] = defaultdict(list)
         wasteful: dict[Path, int] = defaultdict(int)
-        for kind, shelf in contents.shelves.items():
+        is_lean = all(shelf.holds_only(wanted[kind]) for kind, shelf in contents.shelves.items())
+        for kind, shelf in () if is_lean else contents.shelves.items():
             for number, stack in enumerate(shelf.stacks):
                 kept[stack.part].append((stack, places := shelf.counting(number, wanted[kind])))
                 if len(places) < len(stack.index.keys):

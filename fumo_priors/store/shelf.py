@@ -66,6 +66,10 @@ class Shelf:
         number, place = divmod(self.keys[key], self._STRIDE)
         return self.stacks[number].index.statistics[place]
 
+    def holds_only(self, wanted: set[str]) -> bool:
+        """And each of them once."""
+        return len(self.keys) == sum(len(one.index.keys) for one in self.stacks) and wanted.issuperset(self.keys)
+
     def counting(self, number: int, wanted: set[str]) -> list[int]:
         """The places in that stack whose images are wanted, and are the ones that count."""
         first, keys = number * self._STRIDE, self.stacks[number].index.keys
