@@ -64,13 +64,13 @@ def files_below(folder: Any) -> dict[str, FileInfo]:
     return found
 
 
-def read_range(file: str, start: int, length: int) -> bytes:
-    """Up to `length` bytes. A negative `start` counts from the end."""
+def read_range(file: str, start: int = 0, length: int | None = None) -> bytes:
+    """Up to `length` bytes, by default all the rest. A negative `start` counts from the end."""
     if "://" in file:
         import fsspec
 
         system, name = fsspec.url_to_fs(file)
-        return bytes(system.cat_file(name, start, None if start < 0 else start + length)[:length])
+        return bytes(system.cat_file(name, start or None, start + length if length and start >= 0 else None)[:length])
     with open(file, "rb") as opened:  # noqa: PTH123 (pathlib is slow)
         size = opened.seek(0, os.SEEK_END)
         opened.seek(min(size, max(0, size + start) if start < 0 else start))

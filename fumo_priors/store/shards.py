@@ -33,10 +33,7 @@ def read_entry(array: str, place: int, window: tuple[slice, ...]) -> np.ndarray:
     shard = _open(array)
     (number, place), shape = divmod(place, shard.chunk_shape[0]), shard.chunk_shape[1:]
     chunk = np.empty((shard.chunk_shape[0], math.prod(shape)), shard.dtype)
-    offset, length = shard.spans[number]
-    if offset >= 2**62 or length > 2 * chunk.nbytes + 1024:
-        raise ValueError("its index is damaged")
-    zstd.decompress(read_range(shard.file, offset, length), chunk)
+    zstd.decompress(read_range(shard.file, *shard.spans[number]), chunk)
     if not shard.has_differences:
         return np.array(chunk[place].reshape(shape)[window], order="C", copy=len(chunk) > 1 or None)
     _add_up(chunk[place], chunk[:place].sum(dtype=np.uint8))
@@ -55,10 +52,15 @@ def differences(data: np.ndarray, together: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=8192)
 def _open(array: str) -> _Shard:
-    metadata = json.loads(read_range(f"{array}/zarr.json", 0, 2**16))
+    metadata = json.loads(read_range(f"{array}/zarr.json"))
     sharding, file = metadata["codecs"][0]["configuration"], f"{array}/c{'.0' * len(metadata['shape'])}"
     length = _INDEX_ENTRY * math.ceil(metadata["shape"][0] / sharding["chunk_shape"][0])
     spans = np.frombuffer(read_range(file, -length - _INDEX_CHECKSUM, length), "<u8").reshape(-1, 2).tolist()
+    starts, lengths = zip(*sorted(spans), strict=True)
+    if [*starts] != [0, *itertools.accumulate(lengths[:-1])] or lengths[-1] > 16 * math.prod(
+        sharding["chunk_shape"]
+    ) + 1024:
+        raise ValueError("its index is damaged")
     has_differences = any(codec["name"] == "numcodecs.delta" for codec in sharding["codecs"])
     return _Shard(file, sharding["chunk_shape"], np.dtype(metadata["data_type"]), has_differences, spans)
 

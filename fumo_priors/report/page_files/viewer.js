@@ -122,7 +122,7 @@ byId("stage").onclick = ({ clientX, clientY }) => {
 };
 // The picture and the slider keep the arrow keys only if the keyboard has led to them.
 for (const id of ["stage", "opacity"]) {
-  byId(id).onpointerup = () => setTimeout(() => byId("title").focus({ preventScroll: true }));
+  byId(id).addEventListener("click", () => byId("title").focus({ preventScroll: true }));
 }
 document.onkeydown = (event) => {
   const [down, across] = ARROWS[event.key] ?? [];

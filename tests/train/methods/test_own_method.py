@@ -168,7 +168,8 @@ def test_a_run_never_runs_code_that_was_not_named_or_installed(tmp_path, pairs_s
     [
         ('name = "example"', 'name = "ragnet"', "one of fumo's own"),
         ("@register", "", "no class marked with @register"),
-        ('"residual", "reflection")', '"depth")', "not 'depth'"),
+        ('"residual", "reflection")', '"depth")', "no extra map named 'depth'"),
+        ('"residual", "reflection")', '"target")', "not 'target'"),
         (', {"params": decoder}', "", "decoder.weight is in none"),
         ('{"params": decoder}', '{"params": [*decoder, nn.Parameter(torch.ones(1))]}', "no checkpoint would hold"),
         ("width: int = 24", "width: torch.dtype = 24", "only what TOML can hold"),
