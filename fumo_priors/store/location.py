@@ -70,7 +70,8 @@ def read_range(file: str, start: int = 0, length: int | None = None) -> bytes:
         import fsspec
 
         system, name = fsspec.url_to_fs(file)
-        return bytes(system.cat_file(name, start or None, start + length if length and start >= 0 else None)[:length])
+        end = start + length if length and start >= 0 else None
+        return bytes(system.cat_file(name, start=start or None, end=end)[:length])
     with open(file, "rb") as opened:  # noqa: PTH123 (pathlib is slow)
         size = opened.seek(0, os.SEEK_END)
         opened.seek(min(size, max(0, size + start) if start < 0 else start))

@@ -161,6 +161,6 @@ def test_the_full_size_takes_a_step(pairs_store, tmp_path):
     assert sum(one.numel() for one in objective.network.parameters()) == pytest.approx(147e6, rel=0.01)
     watched = objective.network.reflection_encoder.levels[0][0].weight
     before = watched.detach().clone()
-    losses = Stepper(objective, objective.settings.train, loop.make_accelerator()).step(1, iter([batch]))
+    losses = Stepper(objective, loop.make_accelerator()).step(1, iter([batch]))
     assert losses.keys() == {"reconstruction", "perceptual", "exclusion", "adversarial", "mask", "discriminator"}
     assert all(loss > 0 for loss in losses.values()) and not torch.equal(watched, before)
