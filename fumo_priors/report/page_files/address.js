@@ -1,5 +1,6 @@
 // The address holds the view. Every control changes the address, and the page is drawn from it.
 const DEFAULTS = { search: "", sort: "strongest", filter: "all", sample: "", view: SCORES.title, patch: "" };
+let isGoingBack = false; // The browser takes its time, and meanwhile the address is about to be left.
 
 function readAddress() {
   const address = { ...DEFAULTS, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
@@ -22,6 +23,7 @@ function draw() {
 }
 
 function go(changes) {
+  if (isGoingBack) return;
   history.replaceState(history.state, "", hashWith(changes));
   draw();
 }
@@ -38,10 +40,14 @@ function link(sample, properties, ...children) {
 }
 
 function closeViewer() {
-  if (history.state?.fromGallery) history.back();
-  else go({ sample: "", patch: "" });
+  if (!history.state?.fromGallery) return go({ sample: "", patch: "" });
+  if (!isGoingBack) history.back();
+  isGoingBack = true;
 }
 
 for (const id of ["search", "sort", "filter"]) byId(id).oninput = () => go({ [id]: byId(id).value });
-onpopstate = onpageshow = draw;
+onpopstate = onpageshow = () => {
+  isGoingBack = false;
+  draw();
+};
 draw();

@@ -125,6 +125,10 @@ for (const id of ["stage", "opacity"]) {
   byId(id).addEventListener("click", () => byId("title").focus({ preventScroll: true }));
 }
 document.onkeydown = (event) => {
+  if (event.key === "Escape" && byId("viewer").open) {
+    event.preventDefault(); // The browser would close it before the address has changed.
+    return closeViewer();
+  }
   const [down, across] = ARROWS[event.key] ?? [];
   const isOurs = down !== undefined && byId("viewer").open && !(event.altKey || event.metaKey || event.ctrlKey);
   if (!isOurs || event.target === byId("opacity")) return;
@@ -134,7 +138,7 @@ document.onkeydown = (event) => {
   } else if (across) step(across);
 };
 byId("viewer").onclick = ({ target }) => target === byId("viewer") && closeViewer();
-byId("viewer").onclose = () => !byId("viewer").open && readAddress().sample && closeViewer(); // By Escape.
+byId("viewer").onclose = () => !byId("viewer").open && readAddress().sample && closeViewer(); // By a phone's gesture.
 byId("close").onclick = () => closeViewer();
 byId("opacity").oninput = drawMarks;
 byId("previous").onclick = () => step(-1);

@@ -204,6 +204,20 @@ def test_the_arrows_step_after_a_search_and_after_the_slider(filled, open_report
     expect(page.locator("#position")).to_have_text("2 of 8")
 
 
+def test_the_viewer_closes_once_and_stays_closed_when_the_browser_is_slow_to_go_back(filled, open_report):
+    page = open_report()
+    page.evaluate("() => { window.backs = []; history.back = () => backs.push(History.prototype.back); }")
+    page.locator(".card").first.click()
+    for key in ("Escape", "Escape", "ArrowRight"):
+        page.keyboard.press(key)
+    expect(page.locator("#position")).to_have_text("1 of 8")
+    expect(page.locator("#viewer")).to_be_visible()  # Or what is typed now would be lost by going back.
+    assert page.evaluate("backs.map((back) => back.call(history)).length") == 1
+    expect(page.locator(".card").first).to_be_focused()
+    page.fill("#search", "3.png")
+    assert names(page) == ["blended/3.png"] and page.is_hidden("#viewer")
+
+
 def test_a_patch_stays_chosen_by_tap_or_keyboard(filled, open_report):
     (page := open_report()).locator(".card").first.tap()
     page.tap("#stage", position={"x": 5, "y": 5})
