@@ -51,6 +51,7 @@ from ..runtime.weights import (
     weights_hash,
 )
 from ..settings import (
+    LIGHT,
     Backend,
     Count,
     Few,

@@ -1,7 +1,7 @@
 """The two stages side by side: each photo goes on to the maps once its evidence is committed."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from ..images.pixels import fit_short_side
 from ..scorers.registry import load_scorer
 from ..settings import Settings
 from ..store.contents import failure_key
-from ..store.records import Catalog, EvidenceIndex, EvidenceRow, Marker, Need, SampleRow, read_record
+from ..store.records import Catalog, EvidenceIndex, Marker, Need, SampleRow, read_record
 from ..store.snapshot import Coverage, Located, locate_evidence
 from ..store.writer import Writer, open_folders
 from .cluster import local_cluster
@@ -57,6 +57,7 @@ class Stages:
         self.causes: dict[Need, str] = {}
         self.claims = Claims(before)
         self.maps: MapJob | None = None
+        self._waiting_cluster: tuple[Callable[[], str], int] | None = None  # Its address, and the samples for it.
         self.scored, self.samples = 0, len(listed)
         self.problems = {sample.id: sample.problem for sample in listed if sample.problem}
         by_photo = defaultdict(list)
@@ -72,9 +73,13 @@ class Stages:
         with closing(self.backlog):
             with ExitStack() as stack:
                 if only != "scores":
-                    self._start_maps(stack, scored_only=only == "maps")
+                    self._start_cluster(stack, scored_only=only == "maps")
+                # Otherwise our cluster has nothing to do yet, and can start up while the scorer does.
+                if self.before.evidence_parts or self.settings.run.scheduler:
+                    self._start_maps(stack)
                 if only != "maps":
-                    self._score()
+                    self._score(stack)
+                self._start_maps(stack)
                 if self.maps:
                     self.causes |= self.maps.finish()
             return self._conclude(only)
@@ -104,16 +109,22 @@ class Stages:
     def _fail(self, photo: Pending, cause: str) -> None:
         self.causes |= {("intensity", sample.key): cause for sample in photo.samples}
 
-    def _start_maps(self, stack: ExitStack, scored_only: bool) -> None:
+    def _start_cluster(self, stack: ExitStack, scored_only: bool) -> None:
         samples = (sample for photo in filter(self._fits, self.backlog) for sample in photo.distinct)
         if not (total := check_space(self.before, filter(self.before.is_scored, samples) if scored_only else samples)):
             return
         open_folders(self.before)
         theirs = self.settings.run.scheduler
         address = (lambda: theirs) if theirs else stack.enter_context(local_cluster(self.settings.run.workers, total))
+        self._waiting_cluster = address, total
+
+    def _start_maps(self, stack: ExitStack) -> None:
+        if not self._waiting_cluster:
+            return
         from .mapping import MapJob, dask_client  # Slow to import, and a finished store needs none of it.
 
-        client = stack.enter_context(dask_client(address(), is_ours=not theirs))
+        (address, total), self._waiting_cluster = self._waiting_cluster, None
+        client = stack.enter_context(dask_client(address(), is_ours=not self.settings.run.scheduler))
         self.maps = MapJob(client, self.before.path, self.writer.name, self.before.root, total)
         stack.callback(self.maps.close)
         if self.before.is_imported:
@@ -128,7 +139,7 @@ class Stages:
                 earlier = self.before.partly_scored.get(first.mixed)
                 yield Unscored(first.mixed, photo.paths[first.mixed], first.shape, earlier)
 
-    def _score(self) -> None:
+    def _score(self, stack: ExitStack) -> None:
         folder, identity, settings = self.before.evidence_folder, self.before.root.scorer, self.settings
         ticks = score(
             self._unscored,
@@ -140,6 +151,7 @@ class Stages:
         )
         with closing(ticks):
             for outcomes in ticks:
+                self._start_maps(stack)
                 parts = set()
                 for mixed, outcome in outcomes.items():
                     if not isinstance(outcome, str):
@@ -159,7 +171,7 @@ class Stages:
             if not evidence.row.queries_left and (photo := self.backlog.take(evidence.row.mixed)):
                 yield from self._map_work(photo, evidence)
 
-    def _map_work(self, photo: Pending, evidence: Located[EvidenceRow] | None) -> Iterator[MapWork]:
+    def _map_work(self, photo: Pending, evidence: Located | None) -> Iterator[MapWork]:
         for sample in photo.distinct if self._fits(photo) else []:
             if needs := self.claims.first_to_need(sample):
                 size = fit_short_side(sample.shape, self.settings.maps.size)

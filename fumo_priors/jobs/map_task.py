@@ -18,7 +18,7 @@ from ..priors.patches import expected_scores
 from ..priors.residual import lowpass
 from ..settings import Shape
 from ..store.arrays import read_evidence, read_stored, write_images
-from ..store.records import EvidenceRow, Kind, Need, Root, SampleRow, Statistics
+from ..store.records import Kind, Need, Root, SampleRow, Statistics
 from ..store.snapshot import Located, Snapshot
 from ..store.statistics import measure
 
@@ -28,7 +28,7 @@ class MapWork:
     sample: SampleRow
     size: Shape  # In the store.
     paths: dict[str, str]  # Of its files, by their hashes.
-    evidence: Located[EvidenceRow] | None  # None where the intensity is imported.
+    evidence: Located | None  # None where the intensity is imported.
     needs: list[Need]  # What this sample is the one to store.
     parts: dict[str, Path]  # Those that already hold its images, by the images' hashes.
 

@@ -32,6 +32,7 @@ class MapJob:
         self._threads, self._counted_at = 0, -math.inf
         # A small job is cut finer, so that it still keeps every worker busy.
         self._part_samples = min(PART_SAMPLES, math.ceil(total / (2 * self._count_threads())))
+        self._unsent = total
         self._sources: deque[Iterator[MapWork]] = deque()
         self._filling: dict[tuple[int, ...], tuple[float, list[MapWork]]] = {}
         self._running: dict[Future, list[MapWork]] = {}
@@ -42,6 +43,7 @@ class MapJob:
 
     def skip(self, samples: int) -> None:
         self._bar.total -= samples
+        self._unsent -= samples
 
     def advance(self, longest_wait: float = _LONGEST_WAIT) -> None:
         """Collect finished parts and start more, without blocking."""
@@ -50,9 +52,12 @@ class MapJob:
         # A bounded window keeps the scheduler's graph small at any dataset size.
         while len(self._running) < 3 * self._count_threads() and (batch := self._next_batch(longest_wait)):
             self._running[self._client.submit(_run, _Opaque(*self._destination, batch), pure=False)] = batch
+            self._unsent -= len(batch)
 
     def finish(self) -> dict[Need, str]:
         """Wait for every part. Gives the causes of failures, as `make_parts` does."""
+        # Or one worker might be left with the last part while the others wait.
+        self._part_samples = min(self._part_samples, max(1, math.ceil(self._unsent / (2 * self._count_threads()))))
         self.advance(longest_wait=0)
         while self._running:
             next(as_completed(self._running, loop=self._client.loop))
@@ -76,12 +81,18 @@ class MapJob:
                 _, batch = self._filling.setdefault(shape_class, (time.monotonic(), []))
                 batch.append(work)
                 if len(batch) >= min(self._part_samples, part_capacity(work)):
-                    return self._filling.pop(shape_class)[1]
+                    return self._take(shape_class)
             self._sources.popleft()
         for shape_class, (since, _) in self._filling.items():
             if time.monotonic() - since >= longest_wait:
-                return self._filling.pop(shape_class)[1]
+                return self._take(shape_class)
         return None
+
+    def _take(self, shape_class: tuple[int, ...]) -> list[MapWork]:
+        since, batch = self._filling.pop(shape_class)
+        if rest := batch[self._part_samples :]:
+            self._filling[shape_class] = since, rest
+        return batch[: self._part_samples]
 
     def _collect(self, future: Future, batch: list[MapWork]) -> None:
         try:

@@ -17,7 +17,6 @@ from ..runtime.progress import counted, progress_bar
 from ..scorers.kind import Scorer
 from ..settings import Settings, Shape
 from ..store.arrays import read_evidence, write_evidence
-from ..store.records import EvidenceRow
 from ..store.snapshot import Located
 
 _PIXELS_IN_FLIGHT = 400_000_000
@@ -31,7 +30,7 @@ class Unscored:
     hash: str
     path: str
     shape: Shape
-    earlier: Located[EvidenceRow] | None = None  # What an interrupted run got of it.
+    earlier: Located | None = None  # What an interrupted run got of it.
 
     @property
     def pixels(self) -> int:
@@ -39,7 +38,7 @@ class Unscored:
 
 
 # By a photo's hash: its whole, committed evidence, or the cause of its failure.
-Outcomes = dict[str, Located[EvidenceRow] | str]
+Outcomes = dict[str, Located | str]
 
 
 def score(

@@ -16,7 +16,6 @@ from ..runtime.files import replaceable
 from ..runtime.progress import counted
 from ..settings import Tables
 from .candidates import Candidate, open_candidates
-from .survey import scenes_of
 
 _PIXELS_TO_TRY, _MOST_TO_TRY = 400_000_000, 2000  # Over all the map settings.
 _DIFFERING = 8
@@ -51,7 +50,7 @@ def compare_stores(
     # At another size, a photo's sides may round to another number of cells.
     fits = (lengths == lengths[0]).all(axis=0) & (lengths[0] > 0)
     paired = np.flatnonzero(fits & np.array([bool(row.target) for row in rows]))
-    names, scenes = [one.name for one in candidates], scenes_of(rows)
+    names, scenes = [one.name for one in candidates], first.scenes[places[0]]
 
     def judge(members: np.ndarray) -> dict[str, Any]:
         judged = [Cells([some[n] for n in members], first.has_reflection[places[0, members]]) for some in cells]

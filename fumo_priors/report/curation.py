@@ -129,7 +129,7 @@ def _words(given: Sequence[str], ids: set[str]) -> set[str]:
 
 def _open_finished(path: str | Path, is_other: bool = False) -> Store:
     store = open_store(path)
-    if pending := store.incomplete - len(store.failures):
+    if pending := store.contents.pending:
         unknown = "overlap with them" if is_other else "their faults"
         raise FumoError(
             f"{path} has {counted(pending, 'pending sample')}, and {unknown} would go unseen. Finish it first."

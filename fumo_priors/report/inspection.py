@@ -63,7 +63,7 @@ def _indices(survey: Survey, ids: Sequence[str]) -> list[int]:
         if sample_id in places:
             continue
         if any(row.id == sample_id for row in survey.contents.catalog.samples):
-            cause = survey.contents.failures().get(sample_id, "it is still pending")
+            cause = survey.contents.failures.get(sample_id, "it is still pending")
             raise FumoError(f"{sample_id} has no priors: {cause}.")
         similar = [one for one in places if sample_id in one] or difflib.get_close_matches(sample_id, places, 1)
         hint = f" Did you mean {similar[0]!r}?" if similar else ""

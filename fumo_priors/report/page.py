@@ -37,7 +37,7 @@ def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path:
     pictured = _draw(survey, wanted)
     if unfitting := len(wanted) - len(pictured) if chosen else 0:
         log.warning(f"The report is full: {counted(unfitting, 'named sample')} got no pictures. Name fewer at a time.")
-    failures = {one["id"]: one["cause"] for one in summary["failures"]}
+    failures, found = contents.failures, findings(summary)
     listed = (row for row in contents.catalog.samples if not contents.is_complete(row))
     unfinished = [{"id": _without_folders(row.id), "source": survey.source_names[row.source]} for row in listed]
     data = {
@@ -46,7 +46,7 @@ def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path:
         "rows": [list(record.values()) for record in records],
         "unfinished": [one | {"cause": failures.get(one["id"])} for one in unfinished],
         "pictured": pictured,
-        "findings": {finding.kind: finding.cases for finding in findings(summary)},
+        "findings": {finding.kind: finding.cases for finding in found},
         "scoreCounts": summary["scores"]["histogram"] if records else [],
         "labels": LABELS,
         "boxColour": BOX_COLOUR,
@@ -67,7 +67,7 @@ def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path:
         name=survey.contents.path.name,
         summary=summary,
         overview=overview(summary),
-        findings=findings(summary),
+        findings=found,
         curate=curate_command(summary),
         pictured=len(pictured),
         named=len(wanted) if chosen else 0,

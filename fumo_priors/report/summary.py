@@ -19,7 +19,7 @@ from ..store.location import bytes_below
 from ..store.prune import Unused
 from ..store.records import FORMAT, SCORE_BINS
 from ..store.snapshot import is_committed
-from .survey import Survey, scenes_of
+from .survey import Survey
 from .verdict import verdict
 
 _NARROW_SPREAD = 0.3  # In score; a tenth of the intensity's range.
@@ -34,7 +34,7 @@ def summarise(survey: Survey) -> dict[str, Any]:
     samples, pairs = len(contents.catalog.samples), sum(bool(row.target) for row in rows)
     with ThreadPoolExecutor(1) as pool:  # Ranking is mostly sorting, which leaves Python free for the rest.
         agreement = pool.submit(_agreement, survey) if pairs else None
-        failures, unused = contents.failures(), Unused(contents)
+        failures, unused = contents.failures, Unused(contents)
         flags = [(index, flag) for index, some in survey.flags.items() for flag in some]
     shifts = {rows[index].id: survey.statistics[index].shift for index, flag in flags if flag.kind == "shifted"}
     summary = {
@@ -43,7 +43,7 @@ def summarise(survey: Survey) -> dict[str, Any]:
         "samples": samples,
         "complete": len(rows),
         "failed": len(failures),
-        "pending": samples - len(rows) - len(failures),
+        "pending": contents.pending,
         "pairs": pairs,
         "failures": [{"id": sample_id, "cause": cause} for sample_id, cause in failures.items()],
         "damaged": list(contents.damage.values()),
@@ -74,7 +74,7 @@ def _agreement(survey: Survey) -> dict[str, Any]:
     def figures(cells: Cells) -> dict[str, Any]:
         return asdict(cells.agreement()) | {"brightness": asdict(cells.agreement(BRIGHTNESS))}
 
-    scenes, by_source = scenes_of(survey.rows), {}
+    scenes, by_source = survey.scenes, {}
     sources = np.array([row.source if row.target else -1 for row in survey.rows])
     for source, count in Counter(sources[sources >= 0].tolist()).most_common(_MOST_SOURCES):
         members = np.flatnonzero(sources == source)

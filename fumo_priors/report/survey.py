@@ -19,7 +19,6 @@ from ..runtime.threads import thread_count
 from ..store.catalog import source_names
 from ..store.contents import Contents
 from ..store.reader import Sample
-from ..store.records import SampleRow
 from ..store.statistics import small_grey
 from .flags import Flag, has_blank_layer, pair_flag, shows_no_difference, spare_copies
 
@@ -59,6 +58,18 @@ class Survey:
         for index in np.flatnonzero(np.bincount(labels)[labels] > 1).tolist():
             sets[labels[index]].append(index)
         return list(sets.values())
+
+    @cached_property
+    def scenes(self) -> np.ndarray:
+        """(n,) labels, equal for samples of one group, or with no group and one target, however it was saved.
+
+        `scene_labels` also follows chains of links, which keeps a split safe but would take longer than a summary.
+        """
+        signatures = [one.target_signature or one.signature for one in self.statistics]
+        pictures = same_picture_labels(signatures, [row.target or row.mixed for row in self.rows]).tolist()
+        labels: dict[tuple[int, str] | int, int] = {}
+        keys = ((row.source, row.group) if row.group else one for row, one in zip(self.rows, pictures, strict=True))
+        return np.array([labels.setdefault(key, len(labels)) for key in keys], int)
 
     @cached_property
     def overlaps(self) -> list[tuple[Contents, dict[str, Overlap]]]:
@@ -113,10 +124,3 @@ class Survey:
 
         with ThreadPoolExecutor(thread_count()) as pool:
             list(progress_bar("Checking", len(indices), "pair", pool.map(measure, indices)))
-
-
-def scenes_of(rows: Sequence[SampleRow]) -> np.ndarray:
-    """(n,) labels, which are equal for samples of one group, or with no group and one target."""
-    labels: dict[tuple[int, str] | str, int] = {}
-    keys = ((row.source, row.group) if row.group else row.target or row.mixed for row in rows)
-    return np.array([labels.setdefault(key, len(labels)) for key in keys], int)

@@ -18,7 +18,7 @@ from ..runtime.files import flush_to_disk, is_remote
 from .contents import REPAIR
 from .location import files_below
 from .records import ArrayIndex, EvidenceIndex, EvidenceRow, Marker, Statistics, write_record
-from .shards import differences, read_entry
+from .shards import read_entry, take_differences
 from .shelf import Stored
 from .snapshot import Located, locate_evidence
 
@@ -38,7 +38,7 @@ def checksum(array: np.ndarray) -> int:
 
 
 def write_part(parent: Path, writer: str, name: str, data: np.ndarray, index: object) -> Path:
-    """Commit a new part. Its array is one shard, cut into chunks along its first axis only."""
+    """Commit a new part, which may overwrite `data`. Its array is one shard, cut along its first axis only."""
     import zarr
     from zarr.codecs import TransposeCodec, ZstdCodec
     from zarr.codecs.numcodecs import Delta
@@ -58,7 +58,7 @@ def write_part(parent: Path, writer: str, name: str, data: np.ndarray, index: ob
         chunk_key_encoding={"name": "default", "separator": "."},
         config=_CONFIG,
     )
-    _unfiltered(array)[...] = differences(data, together) if array.filters else data
+    _unfiltered(array)[...] = take_differences(data, together) if array.filters else data
     sizes = {name: file.size for name, file in files_below(part).items()}
     if len(sizes) != 2:
         raise FumoError(f"{part} was removed while it was being written. Run again to continue.")
@@ -90,7 +90,7 @@ def write_images(folder: Path, writer: str, images: dict[str, np.ndarray], stati
         write_part(folder, writer, folder.parent.name, data.transpose(0, 2, 3, 1) if is_planar else data, index)
 
 
-def write_evidence(parent: Path, writer: str, evidence: dict[str, Evidence]) -> list[Located[EvidenceRow]]:
+def write_evidence(parent: Path, writer: str, evidence: dict[str, Evidence]) -> list[Located]:
     """Commit the evidence of some photos, by their hashes, whether whole or not."""
     rows, start = [], 0
     for mixed, photo in evidence.items():
@@ -101,7 +101,7 @@ def write_evidence(parent: Path, writer: str, evidence: dict[str, Evidence]) -> 
     return locate_evidence(write_part(parent, writer, "logits", logits[None], index), index)
 
 
-def read_evidence(located: Located[EvidenceRow]) -> Evidence:
+def read_evidence(located: Located) -> Evidence:
     row = located.row
     rows, columns = grid_shape(row.shape, row.patch)
     logits = _logits(located.part, located.checksum)[row.start : row.start + rows * columns]
@@ -122,7 +122,7 @@ _logits = functools.lru_cache(maxsize=16)(read_logits)
 
 
 def _unfiltered(array: "zarr.Array") -> "zarr.Array":
-    """The same chunks, as the bytes that zstd sees. Zarr's own filters are several times slower than `differences`."""
+    """The same chunks, as the bytes that zstd sees. Zarr's own filters are several times slower than ours."""
     import zarr
 
     if not array.filters:

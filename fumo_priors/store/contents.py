@@ -4,10 +4,10 @@ from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import BadInput
+from ..errors import BadInput, DamagedStore
 from ..settings import Shape
 from .location import subfolders
-from .records import Catalog, EvidenceRow, FileRow, Root, SampleRow, Statistics, read_record
+from .records import Catalog, FileRow, Root, SampleRow, Statistics, read_record
 from .shelf import Shelf
 from .snapshot import Located, Snapshot, keep_fullest
 
@@ -40,7 +40,7 @@ class Contents(Snapshot):
 
     def __init__(self, path: str | Path, root: Root | None = None, leave_out: dict[Path, str] | None = None) -> None:
         super().__init__(path, root, leave_out)
-        self.evidence: dict[str, Located[EvidenceRow]] = {}
+        self.evidence: dict[str, Located] = {}
         for located in self._walk_evidence():
             keep_fullest(self.evidence, located)
         self.scored = {mixed for mixed, located in self.evidence.items() if not located.row.queries_left}
@@ -66,6 +66,15 @@ class Contents(Snapshot):
     def extra_names(self) -> dict[str, int]:
         return dict(Counter(name for row in self.complete for name, _ in row.extra))
 
+    @property
+    def pending(self) -> int:
+        return len(self.catalog.samples) - len(self.complete) - len(self.failures)
+
+    def require_undamaged(self) -> None:
+        if self.damage:
+            raise DamagedStore(f"{next(iter(self.damage.values()))} {REPAIR}")
+
+    @cached_property
     def failures(self) -> dict[str, str]:
         """The cause, by id, for each incomplete sample that was tried. The others are pending."""
         if len(self.complete) == len(self.catalog.samples):

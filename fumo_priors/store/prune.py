@@ -8,11 +8,11 @@ from typing import get_args
 
 from filelock import Timeout
 
-from ..errors import DamagedStore, FumoError
+from ..errors import FumoError
 from ..runtime.files import PARTIAL_PREFIX, is_remote, lock_of, sole_writer
 from ..runtime.progress import counted, progress_bar
 from .arrays import read_evidence, read_stored, write_evidence, write_images
-from .contents import REPAIR, Contents
+from .contents import Contents
 from .location import bytes_below, remove_folder, subfolders
 from .records import RECORD_FILE, EvidenceIndex, Kind, Marker, read_record
 from .shelf import Stack
@@ -88,6 +88,8 @@ def prune_store(store: str | Path, *, dry_run: bool = False, evidence: bool = Fa
             for part in subfolders(folder):
                 if not is_committed(part) and (not is_remote(path) or part.name.endswith(_WRITER)):
                     remove_folder(part)
+        if any(places for stacks in unused.parts.values() for _, places in stacks):
+            open_folders(contents)
         sizes = [bytes_below(path)]
         for part, stacks in progress_bar("Pruning", len(unused.parts), "part", unused.parts.items()):
             _keep_only(contents, part, stacks)
@@ -111,16 +113,14 @@ def _refuse_beside_a_job(path: Path) -> None:
 
 def _require_whole(contents: Contents) -> None:
     """Until then, the old maps may be the only whole ones."""
-    if contents.damage:
-        raise DamagedStore(f"{next(iter(contents.damage.values()))} {REPAIR}")
-    if pending := len(contents.catalog.samples) - len(contents.complete) - len(contents.failures()):
+    contents.require_undamaged()
+    if pending := contents.pending:
         raise FumoError(f"{contents.path} has {counted(pending, 'pending sample')}. Finish `fumo precompute` first.")
 
 
 def _keep_only(contents: Contents, part: Path, stacks: list[tuple[Stack, list[int]]]) -> None:
     for stack, places in stacks:
         if places:
-            open_folders(contents)
             images = {stack.index.keys[place]: read_stored(stack.stored(place)) for place in places}
             statistics = [stack.index.statistics[place] for place in places if stack.index.statistics]
             write_images(contents.folders[stack.kind], _WRITER, images, statistics)

@@ -15,7 +15,7 @@ from ..priors.patches import expected_scores, label_probabilities, patch_size
 from ..priors.residual import residual_of
 from ..settings import MapSettings, ScorerSettings, Shape, fingerprint
 from .arrays import read_evidence, read_stored
-from .contents import REPAIR, Contents
+from .contents import Contents
 from .location import store_path
 from .records import Kind, Root, SampleRow
 from .snapshot import is_committed
@@ -28,8 +28,7 @@ def open_store(path: str | Path) -> "Store":
     contents = Contents(path)
     if contents.damage or len(contents.complete) < len(contents.catalog.samples):
         contents = Contents(path)  # `fumo prune` may have moved a part meanwhile.
-    if contents.damage:
-        raise DamagedStore(f"{next(iter(contents.damage.values()))} {REPAIR}")
+    contents.require_undamaged()
     return Store(contents)
 
 
@@ -214,4 +213,4 @@ class Store(Mapping[str, Sample]):
     @property
     def failures(self) -> dict[str, str]:
         """The cause, by id, for each sample that failed."""
-        return self.contents.failures()
+        return dict(self.contents.failures)

@@ -41,13 +41,16 @@ def read_entry(array: str, place: int, window: tuple[slice, ...]) -> np.ndarray:
     return cv2.merge(planes).reshape(*planes[0].shape, *shape[2:])
 
 
-def differences(data: np.ndarray, together: int) -> np.ndarray:
-    """What the array's filters make of chunks of `together` uint8 images, in the shape of `data`."""
-    planes = (np.moveaxis(data, 3, 1) if data.ndim == 4 else data).ravel()
-    result, starts = np.empty_like(planes), slice(None, None, together * data[0].size)
-    np.subtract(planes[1:], planes[:-1], out=result[1:])
-    result[starts] = planes[starts]
-    return result.reshape(data.shape)
+def take_differences(data: np.ndarray, together: int) -> np.ndarray:
+    """What the array's filters make of chunks of `together` uint8 images, in the shape of `data`.
+
+    It overwrites `data` if that is planar in memory, since fresh memory for a whole part costs more than the work.
+    """
+    planes, length = (np.moveaxis(data, 3, 1) if data.ndim == 4 else data).ravel(), together * data[0].size
+    for start in range(0, len(planes), length):
+        chunk = planes[start : start + length]
+        chunk[1:] = np.diff(chunk)
+    return planes.reshape(data.shape)
 
 
 @functools.lru_cache(maxsize=8192)

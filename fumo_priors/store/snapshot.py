@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
@@ -28,13 +28,13 @@ from .records import (
 )
 from .shelf import HashedKeys, Stack, stacks_of
 
-AnyRow = TypeVar("AnyRow")
 
+class Located(Struct, gc=False):
+    """Where a photo's evidence lies."""
 
-class Located(Struct, Generic[AnyRow], gc=False):
     part: str
     checksum: int  # Of the part's logits.
-    row: AnyRow
+    row: EvidenceRow
 
 
 class Snapshot:
@@ -65,7 +65,7 @@ class Snapshot:
 
     def is_complete(self, sample: SampleRow) -> bool:
         keys, images = self.keys, self.keys["images"]
-        return (  # `needs` spelt out, which halves the time that a large store takes to open.
+        return (  # `needs` spelt out, as opening a store asks this of every sample.
             sample.key in keys["intensity"]
             and sample.mixed in images
             and sample.mixed in keys["lowpass"]
@@ -87,7 +87,7 @@ class Snapshot:
     def _marker_type(self, folder: Path) -> Any:
         return Marker[MapIndex] if folder.parent.name == "maps" else Marker[ArrayIndex]
 
-    def _walk_evidence(self) -> Iterator[Located[EvidenceRow]]:
+    def _walk_evidence(self) -> Iterator[Located]:
         for part, marker in self._markers(self.evidence_folder, Marker[EvidenceIndex]):
             self.evidence_parts.append(part)
             yield from locate_evidence(part, marker.index)
@@ -133,7 +133,7 @@ class Coverage(Snapshot):
 
     def __init__(self, path: Path, root: Root) -> None:
         super().__init__(path, root)
-        self.partly_scored: dict[str, Located[EvidenceRow]] = {}
+        self.partly_scored: dict[str, Located] = {}
         self.scored = scored = HashedKeys()
         for part, found in itertools.groupby(self._walk_evidence(), lambda located: located.part):
             whole = []
@@ -166,12 +166,12 @@ class Coverage(Snapshot):
         return images
 
 
-def locate_evidence(part: Path, index: EvidenceIndex) -> list[Located[EvidenceRow]]:
+def locate_evidence(part: Path, index: EvidenceIndex) -> list[Located]:
     name = str(part)
     return [Located(name, index.checksum, row) for row in index.rows]
 
 
-def keep_fullest(evidence: dict[str, Located[EvidenceRow]], found: Located[EvidenceRow]) -> None:
+def keep_fullest(evidence: dict[str, Located], found: Located) -> None:
     """Of a photo's checkpoints the first whole one counts, or else the last with the fewest queries left."""
     best = evidence.get(found.row.mixed)
     if not best or 0 < best.row.queries_left >= found.row.queries_left:

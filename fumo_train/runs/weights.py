@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fumo_priors import FumoError
-from fumo_priors.interface import LATEST, combine, files_digest, local_weights, weights_file, weights_hash
+from fumo_priors.interface import LATEST, LIGHT, combine, files_digest, local_weights, weights_file, weights_hash
 from fumo_priors.interface.models import papers_priors
 
 from ..methods.base import Method
@@ -14,8 +14,6 @@ from ..methods.registry import find_method, our_methods
 from ..settings import as_tables, settings_type
 from .checkpoint import load_method
 from .description import Description, describe
-
-LIGHT = "light"
 
 
 @dataclass

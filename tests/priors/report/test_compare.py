@@ -45,6 +45,15 @@ def test_few_photos_or_no_targets_give_no_winner(tmp_path, stores, precompute):
     assert result["likeness"][0]["names"] == ["60/s", "96/s"] and result["likeness"][0]["correlation"] > 0.95
 
 
+def test_frames_of_one_scene_count_once_however_their_target_was_saved(tmp_path, precompute):
+    for frame in range(12):
+        save(tmp_path / f"d/blended/{frame}.png", with_glare(photo(frame % 2), frame))
+        save(tmp_path / f"d/transmission_layer/{frame}.jpg", photo(frame % 2), quality=80 + frame)
+    stores = [precompute(tmp_path / "d", tmp_path / f"{size}.zarr", size=size).store for size in (60, 96)]
+    assert inspect_store(stores[0])["agreement"]["scenes"] == 2
+    assert compare_stores(stores)["verdict"].startswith("Too few")
+
+
 def test_tried_map_settings_score_as_they_would_once_applied(tmp_path, stores, precompute):
     change, before = {"maps": {"radius_in_patches": 0.2, "epsilon": 1.0}}, snapshot(stores[0])
     arguments = [

@@ -120,7 +120,7 @@ def test_opening_something_else_says_so(tmp_path):
 @pytest.mark.parametrize(("count", "side", "together"), [(1, 64, 1), (23, 64, 10), (3, 256, 1), (5, 7, 5)])
 def test_small_images_share_chunks_and_the_last_may_be_short(tmp_path, count, side, together):
     images = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
-    array = zarr.open_array(write_part(tmp_path, "0-of-1", "mixed", images, None) / "mixed", mode="r")
+    array = zarr.open_array(write_part(tmp_path, "0-of-1", "mixed", images.copy(), None) / "mixed", mode="r")
     assert array.chunks[0] == together and np.array_equal(array[...], images)
     for place, image in enumerate(images):
         assert np.array_equal(read_stored(Stored(str(array.store.root), place, (side, side), checksum(image))), image)
