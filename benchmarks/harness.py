@@ -7,6 +7,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import cv2
+import numpy as np
 import psutil
 import torch
 
@@ -31,6 +33,12 @@ def seconds(action, repeats=1, warm_up=0):
 def interleaved(*actions, rounds=5):
     """Each one's fastest time, taking turns so that a slow spell of the machine meets them all."""
     return [min(times) for times in zip(*([seconds(one) for one in actions] for _ in range(rounds)), strict=True)]
+
+
+def as_from_a_camera(image):
+    """Enlarged to 12 megapixels, with a sensor's noise."""
+    noise = np.random.default_rng(0).normal(0, 2, (3000, 4000, 1)).round().astype(np.int16).repeat(3, axis=2)
+    return cv2.add(cv2.resize(image, (4000, 3000), interpolation=cv2.INTER_CUBIC), noise, dtype=cv2.CV_8U)
 
 
 def compare(label, baseline, ours):

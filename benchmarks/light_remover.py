@@ -15,7 +15,7 @@ from fumo_train import Remover
 from fumo_train.evaluation.metrics import psnr
 from tests.helpers import photo, save, with_glare
 
-from .harness import command, interleaved, scratch
+from .harness import as_from_a_camera, command, interleaved, scratch
 
 BATCH = 20
 
@@ -33,10 +33,9 @@ def quality(source):
 
 
 def speed(folder):
-    noise = np.random.default_rng(0).normal(0, 2, (3000, 4000, 1)).round().astype(np.int16).repeat(3, axis=2)
     for seed in range(BATCH):
-        large = cv2.resize(with_glare(photo(seed, 600, 800), seed), (4000, 3000))
-        save(folder / f"photos/{seed}.jpg", cv2.add(large, noise, dtype=cv2.CV_8U), quality=92)
+        large = as_from_a_camera(with_glare(photo(seed, 600, 800), seed))
+        save(folder / f"photos/{seed}.jpg", large, quality=92)
     save(folder / "huge.jpg", cv2.resize(large, (16_300, 12_200)), quality=92)
 
     def remove(source, kind="jpeg"):

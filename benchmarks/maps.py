@@ -1,6 +1,8 @@
 """The maps on one core, beside the baseline at the same output size.
 
-python -m benchmarks.maps PAIRS_FOLDER [768] [native] [camera] [memory]
+python -m benchmarks.maps PAIRS_FOLDER [768] [native] [camera] [alone] [memory]
+
+`alone` leaves out the targets, which the baseline never reads.
 """
 
 import math
@@ -27,7 +29,7 @@ from fumo_priors.store.location import bytes_below
 from tests.helpers import photo, save
 
 from . import baseline
-from .harness import command, compare, interleaved, one_core, scratch
+from .harness import as_from_a_camera, command, compare, interleaved, one_core, scratch
 
 LEAST_PHOTOS = 20  # In each run. Fewer are taken several times over.
 PART = 5  # Samples. A job's parts at 768 hold up to 23, which is kinder to fumo.
@@ -51,12 +53,9 @@ def our_priors(image, evidence, size):
 
 
 def write_camera_pairs(folder, source):
-    """Each pair enlarged to 12 megapixels, with a sensor's noise, as a camera's own files are."""
-    noise = np.random.default_rng(0).normal(0, 2, (3000, 4000, 1)).round().astype(np.int16).repeat(3, axis=2)
     for number, entry in enumerate(read_source(source, "all").entries):
         for role, file in (("blended", entry.mixed), ("transmission_layer", entry.target)):
-            large = cv2.add(resize(read_image(file), (3000, 4000)), noise, dtype=cv2.CV_8U)
-            save(folder / f"{role}/{number}.jpg", large, quality=92)
+            save(folder / f"{role}/{number}.jpg", as_from_a_camera(read_image(file)), quality=92)
     return folder
 
 
@@ -111,11 +110,13 @@ if __name__ == "__main__":
     # Both sides run as a worker does. A spare BLAS thread would spin, and fresh pages would decide the ratio.
     if not (ONE_THREAD | KEEP_MEMORY).items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | ONE_THREAD | KEEP_MEMORY)
-    for case in sys.argv[2:] or ("768", "native", "camera", "memory"):
+    for case in sys.argv[2:] or ("768", "native", "camera", "alone", "memory"):
         with scratch() as folder, one_core():
             if case == "memory":
                 worker_memory(folder)
             elif case == "camera":
                 measure("12 megapixels", write_camera_pairs(folder / "pairs", sys.argv[1]), 768, folder)
+            elif case == "alone":
+                measure("Photos alone", f"{sys.argv[1]}/blended", 768, folder)
             else:
                 measure("As given", sys.argv[1], case, folder)

@@ -21,7 +21,7 @@ from tests.helpers import read_lines, write_pairs
 from tests.random_published import save_full_size_fumo
 
 from . import baseline
-from .harness import DEVICE, ON_GPU, compare, scratch, seconds
+from .harness import DEVICE, ON_GPU, compare, interleaved, scratch
 
 _PEAK_WHILE_LOADING = """
 import resource, sys, fumo_train
@@ -58,8 +58,8 @@ def main(folder, side, count):
         assert remove(pairs, remover, folder / f"out-{next(numbers)}", priors=store).made == count
 
     with baseline.Coarse(model) as coarse:  # The first round also loads and warms up.
-        rounds = [(seconds(theirs), seconds(ours)) for _ in range(3)]
-    compare(f"Removal, a photo, {where(DEVICE)}", *np.min(rounds, axis=0) / count)
+        slow, fast = interleaved(theirs, ours, rounds=3)
+    compare(f"Removal, a photo, {where(DEVICE)}", slow / count, fast / count)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from fumo_priors import export_store, open_store, precompute
 from fumo_train.data.loader import collate
-from fumo_train.inference.restore import autocast
 from fumo_train.methods.fumo.refiner import new_refined_model
+from fumo_train.methods.inputs import autocast
 from fumo_train.methods.losses import Lpips, l1, sobel
 from fumo_train.methods.registry import find_method
 from fumo_train.training.loop import make_accelerator

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from fumo_priors.interface import MapSettings, fit_short_side, resize, resize_extra
-from fumo_priors.interface.models import Prior, prior_maps, uses_bfloat16
+from fumo_priors.interface.models import Prior, prior_maps
 
 from ..data.augment import Example
 from ..data.loader import collate
 from ..methods.base import Method
-from ..methods.inputs import CURVE, Images, model_inputs, run_padded
+from ..methods.inputs import CURVE, Images, autocast, model_inputs, run_padded
 from ..methods.published import Published
 from ..settings import DataSettings
 from .full_resolution import apply_curve, carry
@@ -47,10 +47,6 @@ def prepare(photo: np.ndarray, prior: Prior | None, maps: MapSettings, extra: Ex
     for name, values in (extra or {}).items():
         priors[name] = np.atleast_3d(resize_extra(values, working.shape[:2])).astype(np.float32)
     return Prepared(photo, working, {"mixed": working / np.float32(255)} | priors)
-
-
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bfloat16(device, precision))
 
 
 @contextmanager

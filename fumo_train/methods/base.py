@@ -113,7 +113,10 @@ class Method(nn.Module):
         return with_weights_of(earlier.network, self.build())
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """As torch's AdamW takes them. The schedule scales each group's `lr`, by default the run's."""
+        """As torch's AdamW takes them. The schedule scales each group's `lr`, by default the run's.
+
+        A group of hidden layers' weights with `"muon": True` is trained by Muon instead.
+        """
         return [{"params": self.network.parameters()}]
 
     def losses(self, outputs: Images, batch: Batch) -> dict[str, Tensor]:

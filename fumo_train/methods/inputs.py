@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fumo_priors import FumoError
 from fumo_priors.interface import high_frequency
+from fumo_priors.interface.models import uses_bfloat16
 
 Images = dict[str, Tensor]  # By name, each (B, C, H, W).
 CURVE = "curve"  # An output of nine channels for `along_curve`, which removal applies to the photo at its own size.
@@ -34,6 +36,10 @@ def model_inputs(images: Images, extra: Sequence[str] = ()) -> Images:
         "high_frequency": high_frequency(residual.permute(0, 2, 3, 1))[:, None],
         "scaled_residual": (residual - low) / (high - low).clamp(min=1e-6),
     }
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bfloat16(device, precision))
 
 
 def run_network(network: nn.Module, images: Images, extra: Sequence[str] = ()) -> Images:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from fumo_priors import FumoError, Sample, Store
-from fumo_priors.interface import Count, Positive, Table, counted, fingerprint, log, progress_bar, write_whole
+from fumo_priors.interface import Count, Positive, Table, counted, fingerprint, light, log, progress_bar, write_whole
 from fumo_priors.interface.datasets import hold_out, scene_labels, shown_in
 from fumo_priors.interface.models import kind_of
 
@@ -85,14 +85,14 @@ class ScorerMethod(Method):
     def build(self) -> nn.Module:
         wanted = self.settings
         source = (wanted.backbone, wanted.revision, wanted.layers, wanted.tokens)
-        return _light().new_head(*source, wanted.width, wanted.dilations)
+        return light.new_head(*source, wanted.width, wanted.dilations)
 
     def rebuild(self, config: Any) -> nn.Module:
-        return _light().Head(msgspec.convert(config, _light().HeadConfig))
+        return light.Head(msgspec.convert(config, light.HeadConfig))
 
     def prepare(self, cache: Path) -> None:
         """Ask the teacher, and run the backbone once on each photo that is not cached yet."""
-        light, config = _light(), self.network.config
+        config = self.network.config
         source = (config.backbone, config.revision, config.layers, config.tokens)
         backbone = light.load_backbone(*source)
         self.cache = cache / fingerprint(source, [store.maps.size for store in self.stores])
@@ -115,21 +115,21 @@ class ScorerMethod(Method):
             cells = self.network(features.float())
         entropies, errors = [], []
         for ours, labels, (*shape, patch) in zip(cells, batch["labels"], batch["geometry"].tolist(), strict=True):
-            predicted = _light().pool_to_patches(ours, shape, patch)
+            predicted = light.pool_to_patches(ours, shape, patch)
             entropies.append(-(labels * predicted.clamp(min=1e-9).log()).sum(-1).mean())
             errors.append(((predicted - labels) * torch.arange(5, device=labels.device)).sum(-1).abs().mean())
         return {"labels": torch.stack(entropies), "score": torch.stack(errors)}
 
     @torch.no_grad()
     def validate(self) -> Validation:
-        def answers() -> Iterator[Any]:
+        def answers() -> Iterator[light.Answer]:
             for photo in self.validation_photos:
                 sample, features = photo.sample(), torch.from_numpy(np.load(self._features_file(photo)))
                 cells = self.network(features.to(self.network.labels.weight)[None])[0]
-                patches = _light().pool_to_patches(cells, sample.source_shape, sample.patch).cpu().numpy()
-                yield _light().Answer(sample, photo.is_clean, patches, photo.labels)
+                patches = light.pool_to_patches(cells, sample.source_shape, sample.patch).cpu().numpy()
+                yield light.Answer(sample, photo.is_clean, patches, photo.labels)
 
-        return _light().judge(answers(), (self.held_out or self.stores[0]).maps), None
+        return light.judge(answers(), (self.held_out or self.stores[0]).maps), None
 
     def _split(self) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
         """The photos to train on, and those from other scenes to validate on."""
@@ -160,10 +160,3 @@ class ScorerMethod(Method):
 
     def _features_file(self, photo: LabelledPhoto) -> Path:
         return self.cache / f"{photo.sample().hashes[photo.is_clean]}.npy"
-
-
-def _light() -> Any:
-    """It imports transformers, which takes seconds that no other method should pay."""
-    from fumo_priors.interface import light
-
-    return light

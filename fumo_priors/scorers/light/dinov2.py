@@ -48,28 +48,30 @@ class Dinov2:
         state, outputs = state + self._positions((height // self.patch, width // self.patch)), []
         for layer in (f"encoder.layer.{number}" for number in range(self._depth)):
             normed = norm(f"{layer}.norm1", state).to(projection[0].dtype)
-            parts = (linear(f"{layer}.attention.attention.{name}", normed) for name in ("query", "key", "value"))
-            query, key, value = (part.unflatten(2, (self._heads, -1)).transpose(1, 2) for part in parts)
-            attended = _attend(query, key, value).transpose(1, 2).flatten(2)
-            state = (
-                state + linear(f"{layer}.attention.output.dense", attended) * weights[f"{layer}.layer_scale1.lambda1"]
-            )
+            parts = linear(f"{layer}.attention.all", normed).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+            state = state + linear(f"{layer}.attention.output.dense", attend(*parts).transpose(1, 2).flatten(2))
             normed = norm(f"{layer}.norm2", state)
             if f"{layer}.mlp.fc1.weight" in weights:
                 fed = linear(f"{layer}.mlp.fc2", F.gelu(linear(f"{layer}.mlp.fc1", normed)))
             else:  # The largest model's SwiGLU.
                 gates, values = linear(f"{layer}.mlp.weights_in", normed).chunk(2, dim=-1)
                 fed = linear(f"{layer}.mlp.weights_out", F.silu(gates) * values)
-            outputs.append(state := state + fed * weights[f"{layer}.layer_scale2.lambda1"])
+            outputs.append(state.add_(fed))
         return outputs
 
     def _cast(self, dtype: torch.dtype) -> Weights:
         """Once, as autocast would convert frozen weights anew in every call."""
-        exact = ("norm", "lambda", "cls_token")
-        return {
-            name: one.to(self.device, torch.float32 if any(word in name for word in exact) else dtype)
+        weights = {
+            name: one.float()
             for name, one in self._saved.items()
             if not name.startswith("encoder.layer.") or int(name.split(".")[2]) < self._depth
+        }
+        for number in range(self._depth):
+            _join(weights, f"encoder.layer.{number}")
+        exact = ("norm", "cls_token")
+        return {
+            name: one.to(self.device, torch.float32 if any(word in name for word in exact) else dtype)
+            for name, one in weights.items()
         }
 
     def _interpolate(self, grid: Shape) -> Tensor:
@@ -79,7 +81,21 @@ class Dinov2:
         return torch.cat([saved[:, :1], F.interpolate(square, grid, mode="bicubic").flatten(2).mT], 1).to(self.device)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _join(weights: Weights, layer: str) -> None:
+    """Makes one product of a layer's three projections, and folds its scales into the products before them."""
+    first, second = (weights.pop(f"{layer}.layer_scale{number}.lambda1") for number in (1, 2))
+    scaled = {"attention.output.dense": first, "mlp.fc2": second, "mlp.weights_out": second}
+    for kind in ("weight", "bias"):
+        names = [f"{layer}.attention.attention.{name}.{kind}" for name in ("query", "key", "value")]
+        if names[0] in weights:
+            weights[f"{layer}.attention.all.{kind}"] = torch.cat([weights.pop(name) for name in names])
+        for name, scale in scaled.items():
+            if (key := f"{layer}.{name}.{kind}") in weights:
+                weights[key] = weights[key] * (scale[:, None] if kind == "weight" else scale)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """All are (B, heads, tokens, width)."""
     if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= _FEW_TOKENS:
         return (query * query.shape[3] ** -0.5 @ key.mT).softmax(-1) @ value
     return F.scaled_dot_product_attention(query, key, value)
