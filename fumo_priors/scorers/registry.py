@@ -23,7 +23,8 @@ def identify(
     settings: ScorerSettings, recorded: ScorerIdentity | None, served: bool, named: bool = False
 ) -> ScorerIdentity:
     """Resolve `settings`, and refuse them if they differ from those that a store's or a run's results came from."""
-    if recorded and not named and kind_of(recorded).head and settings == recorded.settings:
+    may_mean_another = named and settings.model != LIGHT  # Upgrading fumo must not stop a job's own command.
+    if recorded and not may_mean_another and kind_of(recorded).head and settings == recorded.settings:
         return recorded  # It has its own copy of the head, whatever has become of the original.
     identity = next(filter(None, (kind.pin(settings, recorded, served) for kind in (*_BY_FAMILY.values(), vlm.KIND))))
     if recorded and identity.fingerprint != recorded.fingerprint:

@@ -11,7 +11,7 @@ from fumo_priors.priors.evidence import BoxQuery, Evidence
 from fumo_priors.priors.intensity import boosted_patch_scores
 from fumo_priors.priors.patches import logits_of, spread_over_labels
 from fumo_priors.runtime import devices
-from fumo_priors.scorers import choice
+from fumo_priors.scorers import choice, light
 from fumo_priors.scorers.light import SHIPPED_HEAD
 from fumo_priors.settings import QWEN, MapSettings, Settings, combine
 from fumo_train import Remover, remove, run_demo, train
@@ -118,6 +118,18 @@ def test_a_head_learns_from_the_truth_and_goes_with_a_run(tmp_path, store, preco
     assert Remover(tmp_path / "run")(pairs / "blended/0.png").shape == (160, 240, 3)
 
 
+def test_a_store_keeps_its_head_when_fumo_ships_another(tmp_path, store, precompute, tiny_head, monkeypatch):
+    pairs = write_pairs(tmp_path / "pairs", 4)
+    train("scorer", precompute(pairs, tmp_path / "b.zarr").store, tmp_path / "head", steps=2, config=tiny_head)
+    with monkeypatch.context() as patch:
+        patch.setattr(light, "SHIPPED_HEAD", tmp_path / "head/latest.safetensors")
+        precompute(pairs, store, model="light")
+        precompute(write_pairs(pairs, 5), tmp_path / "whole.zarr", model="light")
+    assert precompute(pairs, store, model="light").scored == 1
+    ours, whole = (open_store(one)["blended/4.png"].scores for one in (store, tmp_path / "whole.zarr"))
+    np.testing.assert_allclose(ours, whole, atol=1e-3)
+
+
 def test_held_out_lessons_come_from_other_scenes(tmp_path, store, precompute):
     write_photos(tmp_path, 12)
     precompute(write_lines(tmp_path / "m.jsonl", [{"mixed": f"{n}.png", "group": n % 4} for n in range(12)]), store)
@@ -134,13 +146,12 @@ def test_the_teachers_boost_counts_by_area():
 
 @pytest.mark.parametrize("swiglu", [False, True])
 def test_our_dinov2_gives_what_transformers_does(tmp_path, swiglu):
-    import torch
-    from transformers import Dinov2Config, Dinov2Model
-
     from fumo_priors.scorers.light.dinov2 import Dinov2
 
     sizes = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 70}
-    theirs = Dinov2Model(Dinov2Config(**sizes, use_swiglu_ffn=swiglu, initializer_range=0.3, layerscale_value=0.5))
+    theirs = Dinov2Model(Dinov2Config(**sizes, use_swiglu_ffn=swiglu))
+    for parameter in theirs.parameters():  # Or the biases would be zero, and the scales all alike.
+        parameter.data.normal_(0, 0.3)
     theirs.eval().save_pretrained(tmp_path)
     for shape in ((70, 70), (42, 98)):
         images = torch.randn(2, 3, *shape)
