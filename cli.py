@@ -91,7 +91,7 @@ Server = Annotated[
     Option(metavar="URL", help="A `vllm serve` address; repeat for more. Its key goes in VLLM_API_KEY."),
 ]
 Plugin = Annotated[Path | None, Option(metavar="FILE.py", help="Run this file, which has a method of your own.")]
-Panoramas = Annotated[Path | None, Option(metavar="DIR", help="HDR panoramas, for the glass recipe to reflect.")]
+Panoramas = Annotated[Path | None, Option(metavar="DIR", help="HDR panoramas, for `glass` and `faint` to reflect.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Config = Annotated[Path | None, Option(metavar="TOML", help="Further settings; see manifests/.")]
 
@@ -166,7 +166,8 @@ def synth(
     count: Annotated[int, Option(metavar="N", help="How many pairs to make.")],
     seed: Seed = 0,
     recipe: Annotated[
-        Literal["paper", "varied", "glass"], Option(help="The paper's blend, ours, or ours from the physics of glass.")
+        Literal["paper", "varied", "glass", "faint"],
+        Option(help="The paper's blend, ours, or ours from the physics of glass, with strong or faint reflections."),
     ] = "varied",
     size: Annotated[int, Option(metavar="N", help="The side of each square image.")] = 512,
     panoramas: Panoramas = None,

@@ -24,7 +24,8 @@ def quality(pairs, folder):
 def rate(folder, count=150):
     for seed in range(count):
         save(folder / f"photos/{seed}.jpg", photo(seed, *MEGAPIXEL), quality=92)
-    ours = command("precompute", folder / "photos", "-o", folder / "rate.zarr", "--model", "light")[0] / count
+    stores = (folder / f"rate-{number}.zarr" for number in range(5))
+    ours = min(command("precompute", folder / "photos", "-o", one, "--model", "light")[0] for one in stores) / count
     print(f"light: {1 / ours:.1f} photos a second, for the whole command with its start-up and maps")
 
     settings = combine(Settings, {"scorer": {"model": "HuggingFaceTB/SmolVLM-256M-Instruct"}})

@@ -66,8 +66,7 @@ def _train_and_score(folder: Path, outputs: Path, steps: int) -> dict[str, Any]:
     remove(folder / "pairs", "light", folder / "light-results")
     before = evaluate(folder / "light-results", folder / "pairs")["psnr"]
     log.info(f"The light remover scores {before:.2f} dB here. Fine-tuning it on other blends of the same five photos.")
-    # A lower floor makes it mind harm to the nearly clean pairs, of which this recipe has many.
-    config: Tables = {"data": {"recipe": "varied"}, "remover": {"error_floor": 5e-5}}
+    config: Tables = {"data": {"recipe": "varied"}}
     run = train("remover", None, folder / "tuned", init="light", clean=folder / "photos", steps=steps, config=config)
     if run.step < run.steps:
         raise KeyboardInterrupt

@@ -65,7 +65,7 @@ class DataSettings(Table, frozen=True):
     contrast: Share = 0.0
     saturation: Share = 0.0
     hue: Share = 0.0  # In turns.
-    recipe: Literal["paper", "varied", "glass"] = "glass"  # For the pairs that are blended from --clean.
+    recipe: Literal["paper", "varied", "glass", "faint"] = "glass"  # For the pairs that are blended from --clean.
     fresh_share: Annotated[float, Meta(gt=0, lt=1)] = 0.5  # Their share of the examples, if there are stores too.
     cache_gb: Weight = 0.0  # For decoded samples, in each process.
 

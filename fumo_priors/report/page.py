@@ -37,7 +37,7 @@ def write_page(survey: Survey, summary: dict[str, Any], chosen: list[int], path:
     pictured = _draw(survey, wanted)
     if unfitting := len(wanted) - len(pictured) if chosen else 0:
         log.warning(f"The report is full: {counted(unfitting, 'named sample')} got no pictures. Name fewer at a time.")
-    failures, found = contents.failures, findings(summary)
+    failures, found = {one["id"]: one["cause"] for one in summary["failures"]}, findings(summary)
     listed = (row for row in contents.catalog.samples if not contents.is_complete(row))
     unfinished = [{"id": _without_folders(row.id), "source": survey.source_names[row.source]} for row in listed]
     data = {

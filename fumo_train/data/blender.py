@@ -13,13 +13,14 @@ from fumo_priors.interface import content_hash, expanded, fit_short_side, read_b
 from fumo_priors.interface.datasets import Photo
 
 from .blends import paper, varied
-from .glass import glass
+from .glass import faint, glass
 from .optics import Layers
 
 RECIPES: dict[str, Callable[[np.ndarray, np.ndarray, Generator], Layers]] = {
     "paper": paper,
     "varied": varied,
     "glass": glass,
+    "faint": faint,
 }
 _SMALLEST_CROP = 0.4  # Of the photo's short side.
 _CACHE_BYTES = 1.5 * 2**30
@@ -32,8 +33,8 @@ class Blender:
     def __init__(self, recipe: str, size: int, panoramas: str | Path | None) -> None:
         if recipe not in RECIPES:
             raise FumoError(f"--recipe takes {', '.join(RECIPES)}, not {recipe!r}.")
-        if panoramas and recipe != "glass":
-            raise FumoError(f"--panoramas can have no effect: only the glass recipe takes them, and this is {recipe}.")
+        if panoramas and recipe not in ("glass", "faint"):
+            raise FumoError(f"--panoramas can have no effect: only glass and faint take them, not {recipe}.")
         self.recipe, self.size = recipe, size
         files = [one for one in expanded(panoramas).rglob("*") if one.suffix.lower() == ".hdr"] if panoramas else []
         if panoramas and not files:
@@ -75,7 +76,7 @@ class Blender:
     def _view(self, rng: Generator) -> np.ndarray:
         """(size, size, 3) float32 linear light, as a roughly level camera sees it."""
         panorama = self._panorama(list(self.panoramas.values())[rng.integers(len(self.panoramas))])
-        turn, tilt, half_view = rng.random(), rng.normal(0, 0.2), rng.uniform(0.35, 0.9)
+        turn, tilt, half_view = rng.random(), rng.normal(0, 0.2), rng.uniform(0.55, 1.2)
         x, y = np.meshgrid(*[np.linspace(-half_view, half_view, self.size, dtype=np.float32)] * 2)
         y, z = (
             y * np.float32(np.cos(tilt)) - np.float32(np.sin(tilt)),

@@ -25,10 +25,10 @@ def paper(scene: np.ndarray, other: np.ndarray, rng: Generator) -> Layers:
 def varied(scene: np.ndarray, other: np.ndarray, rng: Generator) -> Layers:
     """Glass as a camera sees it. The reflection layer is the light that was added, as seen against black."""
     # Published photos are more vivid than the rooms and streets that people shoot through glass.
-    scene, other = (desaturate(photo, rng) for photo in (scene, other))
+    scene, other = (desaturate(photo, rng.uniform(0.2, 1.3)) for photo in (scene, other))
     haze = rng.uniform(0, 0.02) * rng.integers(2)
     light = (TO_LINEAR[:, None] + haze) * 2 ** rng.uniform(-1.7, 0.5) * rng.uniform(0.88, 1.12, 3)
-    develop = tone_curve(rng)
+    develop = tone_curve(*rng.uniform(0, (0.08, 0.6)) * rng.integers(2))
     target = cv2.LUT(scene, develop(light.astype(np.float32))[None])
     if rng.random() < 0.08:
         return camera(target, rng), target, np.zeros_like(target)

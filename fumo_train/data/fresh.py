@@ -1,4 +1,4 @@
-"""Pairs that the loader blends afresh from clean photos, so that no two steps see the same one."""
+"""Pairs that the loader blends afresh from clean photos, a new one for each example."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -20,14 +20,13 @@ def look_up(image: np.ndarray, table: np.ndarray) -> np.ndarray:
     return cv2.LUT(image, table.astype(np.float32)[None])
 
 
-def desaturate(photo: np.ndarray, rng: Generator) -> np.ndarray:
-    saturation = min(1, rng.uniform(0.2, 1.3))
+def desaturate(photo: np.ndarray, saturation: float) -> np.ndarray:
+    saturation = min(1, saturation)
     return cv2.transform(photo, saturation * np.eye(3) + (1 - saturation) / 3)
 
 
-def tone_curve(rng: Generator) -> Callable[[np.ndarray], np.ndarray]:
-    """From linear float32 to uint8: sRGB, and in half of all cameras deeper blacks and more contrast on top."""
-    black, contrast = rng.uniform(0, (0.08, 0.6)) * rng.integers(2)
+def tone_curve(black: float, contrast: float) -> Callable[[np.ndarray], np.ndarray]:
+    """From linear float32 to uint8: sRGB, and on top of it deeper blacks and more contrast, both from 0 to 1."""
     levels = np.clip((LEVELS - black) / (1 - black), 0, 1)
     curve = np.rint(255 * (levels + contrast * levels * (1 - levels) * (2 * levels - 1))).astype(np.uint8)[_TO_SRGB]
     return lambda light: curve.take(cv2.addWeighted(light, 65535, light, 0, 0, dtype=cv2.CV_16U))

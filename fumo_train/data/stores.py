@@ -49,7 +49,8 @@ def require_same_priors(stores: Sequence[Store]) -> None:
         if other.scorer_fingerprint != first.scorer_fingerprint:
             raise FumoError(
                 f"{first.path} and {other.path} are from different scorers: {first.scorer.model} "
-                f"({first.scorer_fingerprint}) and {other.scorer.model} ({other.scorer_fingerprint})."
+                f"({first.scorer_fingerprint}) and {other.scorer.model} ({other.scorer_fingerprint}). "
+                "Make new stores, so that one scorer has made them all."
             )
         if names := [n for n in first.maps.__struct_fields__ if getattr(first.maps, n) != getattr(other.maps, n)]:
             raise FumoError(

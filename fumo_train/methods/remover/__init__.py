@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 from torch import Tensor, nn
 
-from fumo_priors.interface import Positive, Table
+from fumo_priors.interface import Few, Positive, Table
 
 from ...data.loader import Batch
 from ...settings import SHORT_RUN, Depth, Width
@@ -16,14 +16,17 @@ from ..inputs import Images
 from ..losses import sample_mean
 from ..registry import register
 from .network import Network, NetworkConfig, new_network
+from .repeats import repeating
 
 
 class RemoverSettings(Table, frozen=True):
     backbone: str = "facebook/dinov2-small"
     revision: str = "main"
-    layers: Annotated[tuple[Depth, ...], Meta(min_length=1, max_length=64)] = (2, 4, 6, 8)
-    widths: tuple[Width, Width, Width] = (32, 64, 128)  # At 1/4, 1/8 and 1/16 of the size.
-    error_floor: Positive = 4e-4  # Below this squared error, a photo's loss hardly falls any more.
+    layers: Annotated[tuple[Depth, ...], Meta(min_length=1, max_length=64)] = (2, 4, 6, 8, 10, 12)
+    # At 1/4, 1/8 and 1/16 of the size.
+    widths: tuple[Width, Width, Annotated[int, Meta(ge=4, le=2048, multiple_of=4)]] = (32, 64, 128)
+    error_floor: Positive = 2e-4  # Below this squared error, a photo's loss hardly falls any more.
+    repeats: Few = 5  # How often each example is used. The backbone, which costs most, then sees it only once.
 
 
 @register
@@ -33,7 +36,7 @@ class LightRemover(Method):
     presets: ClassVar = {
         "small": {
             "train": SHORT_RUN | {"steps": 2000, "weight_decay": 0.05},
-            "data": {"crop": 192, "short_sides": [192, 256], "upside_down": False, "cache_gb": 1},
+            "data": {"crop": 192, "short_sides": [192, 384], "upside_down": False, "cache_gb": 1},
         }
     }
 
@@ -48,6 +51,18 @@ class LightRemover(Method):
 
     def fine_tune(self, earlier: Method) -> nn.Module:
         return earlier.network if self.agrees_with(earlier, "layers", "widths") else super().fine_tune(earlier)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        named = dict(self.network.named_parameters())
+        hidden = [named.pop(name) for name in list(named) if named[name].ndim > 1 and not name.startswith("head.")]
+        return [{"params": named.values()}, {"params": hidden, "muon": True}]
+
+    def prepare(self, cache: Path) -> None:
+        if self.settings.repeats > 1 and self.data.crop:
+            self.example = repeating(self.example, self.network, self.settings.repeats, self.loop, self.data.crop)
+
+    def objective(self, batch: Batch) -> dict[str, Tensor]:
+        return self.losses(self.network(batch), batch)
 
     def losses(self, outputs: Images, batch: Batch) -> dict[str, Tensor]:
         """The logarithm weighs each photo as a mean PSNR does, so harm to a clean one counts for much."""

@@ -76,7 +76,7 @@ def test_varied_adds_light_linearly(monkeypatch):
     def plain_srgb(light):
         return np.abs(linear(np.arange(256)) - light[..., None]).argmin(-1).astype(np.uint8)
 
-    monkeypatch.setattr(blends, "tone_curve", lambda rng: plain_srgb)
+    monkeypatch.setattr(blends, "tone_curve", lambda *_: plain_srgb)
     for seed in range(20):
         mixed, target, reflection = varied(photo(0, 32, 32) // 2, photo(1, 32, 32), np.random.default_rng(seed))
         passed, scene = (light[mixed < 240].mean() for light in (linear(mixed) - linear(reflection), linear(target)))

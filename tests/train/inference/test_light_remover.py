@@ -1,19 +1,23 @@
 """The remover that ships with fumo."""
 
+import cv2
 import numpy as np
 import pytest
+import skimage.data
 import torch
 from helpers import fumo, photo, real_data, save, write_photos
 from PIL import Image, ImageCms
 from skimage.metrics import peak_signal_noise_ratio as psnr
 
 from fumo_priors import FumoError
+from fumo_priors.datasets.sources import read_source
 from fumo_priors.interface import open_picture, read_image
-from fumo_train import Remover, evaluate, inspect_runs, remove, train
+from fumo_train import Remover, inspect_runs, remove, train
 from fumo_train.inference import remover as remover_module
 from fumo_train.inference.full_resolution import apply_curve
 from fumo_train.methods.inputs import along_curve
 from fumo_train.methods.remover import LightRemover
+from fumo_train.methods.remover.network import agreed
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +54,22 @@ def test_a_run_that_is_named_light_is_not_passed_over(tmp_path, monkeypatch):
     assert Remover("./light").description.kind == "remover"
 
 
-def test_it_helps_real_photos(tmp_path, light):
-    remove(real_data("real89"), light, tmp_path)
-    scores = evaluate(tmp_path, real_data("real89"))
-    assert scores["psnr"] > scores["input"]["psnr"] + 1
+def test_it_helps_real_photos_and_harms_at_most_one_in_ten(light):
+    pairs = [map(read_image, (one.mixed, one.target)) for one in read_source(real_data("real89"), "all").entries]
+    gains = np.array([psnr(target, light(mixed)) - psnr(target, mixed) for mixed, target in pairs])
+    assert gains.mean() > 2.2 and np.mean(gains < -0.5) <= 0.1
+
+
+@pytest.mark.parametrize("name", ["astronaut", "chelsea", "coffee", "rocket"])
+def test_it_leaves_a_photo_without_glass_alone(light, name):
+    clean = getattr(skimage.data, name)()
+    assert cv2.PSNR(clean, light(clean)) > 38
+
+
+def test_views_that_disagree_change_less():
+    colours, darken = torch.full((1, 3, 4, 4), 0.5), torch.full((1, 9, 4, 4), -0.2)
+    for share, expected in ((1, 1), (0.5, 2 / 3), (0, 0), (-1, 0)):
+        torch.testing.assert_close(agreed(darken, share * darken, colours), expected * darken)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (17, 300), (900, 601)])
