@@ -452,6 +452,7 @@ def remove(
     target: Target = None,
 ) -> None:
     """Remove reflections from photos."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin beside the decoder's.
     result = fumo_train.remove(
         _sources(sources or [], mixed, target, None),
         model,

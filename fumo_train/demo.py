@@ -66,7 +66,11 @@ def _train_and_score(folder: Path, outputs: Path, steps: int) -> dict[str, Any]:
     remove(folder / "pairs", "light", folder / "light-results")
     before = evaluate(folder / "light-results", folder / "pairs")["psnr"]
     log.info(f"The light remover scores {before:.2f} dB here. Fine-tuning it on other blends of the same five photos.")
-    config: Tables = {"data": {"recipe": "varied"}}
+    config: Tables = {
+        "train": {"batch": 6, "learning_rate": 7e-4},
+        "data": {"recipe": "varied", "crop": 256},
+        "remover": {"repeats": 1, "error_floor": 2e-5},  # So that it minds harm to this recipe's nearly clean pairs.
+    }
     run = train("remover", None, folder / "tuned", init="light", clean=folder / "photos", steps=steps, config=config)
     if run.step < run.steps:
         raise KeyboardInterrupt

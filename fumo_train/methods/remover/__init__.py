@@ -35,7 +35,8 @@ class LightRemover(Method):
     channels_last = uses_all_parameters = True
     presets: ClassVar = {
         "small": {
-            "train": SHORT_RUN | {"steps": 2000, "weight_decay": 0.05},
+            # The rate suits fine-tuning, where a higher one undoes more than a short run learns.
+            "train": SHORT_RUN | {"steps": 2000, "learning_rate": 3e-4, "weight_decay": 0.05},
             "data": {"crop": 192, "short_sides": [192, 384], "upside_down": False, "cache_gb": 1},
         }
     }

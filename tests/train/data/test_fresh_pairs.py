@@ -1,4 +1,4 @@
-"""The `glass` recipe, and pairs that the loader blends afresh."""
+"""The `glass` and `faint` recipes, and pairs that the loader blends afresh."""
 
 import os
 import signal
