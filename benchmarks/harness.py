@@ -79,7 +79,7 @@ def _peak(process):
 
 @contextmanager
 def one_core():
-    """For every thread of this process, since Zarr compresses on threads of its own."""
+    """For every thread of this process, since Zarr and libvips have threads of their own."""
     cores = os.sched_getaffinity(0)
 
     def allow(chosen):

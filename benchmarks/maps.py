@@ -2,12 +2,19 @@
 
 python -m benchmarks.maps PAIRS_FOLDER [768] [native] [camera] [alone] [memory]
 
-`alone` leaves out the targets, which the baseline never reads.
+`alone` leaves out the targets, which the baseline never reads. The baseline is timed twice: in a plain process, as its
+authors run it, and in one that never gives memory back, which spares it the cost of fresh pages.
 """
 
+import functools
 import math
+import multiprocessing
 import os
 import sys
+import uuid
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -33,6 +40,7 @@ from .harness import as_from_a_camera, command, compare, interleaved, one_core, 
 
 LEAST_PHOTOS = 20  # In each run. Fewer are taken several times over.
 PART = 5  # Samples. A job's parts at 768 hold up to 23, which is kinder to fumo.
+NEVER_FREE = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 def random_evidence(shape):
@@ -40,6 +48,9 @@ def random_evidence(shape):
     evidence.logits[...] = np.random.default_rng(0).normal(0, 2, evidence.logits.shape)
     evidence.box_query = BoxQuery(shape, (1000, 1000), "[[100, 90, 610, 550], [400, 330, 950, 800]]")
     return evidence
+
+
+decoded = functools.cache(read_image)
 
 
 def baseline_priors(image, evidence, size):
@@ -50,6 +61,32 @@ def baseline_priors(image, evidence, size):
 def our_priors(image, evidence, size):
     mixed = resize(image, size)
     return stored_intensity(mixed, evidence, MapSettings()), lowpass(mixed, 5)
+
+
+def priors_of(function, photos):
+    for file, evidence, size in photos:
+        function(decoded(file), evidence, size)
+
+
+def their_files(folder, photos):
+    for file, evidence, size in photos:
+        np.save(folder / uuid.uuid4().hex, baseline_priors(cv2.imread(file), evidence, size)[0])
+
+
+@contextmanager
+def in_a_process(action, environment):
+    """Gives a call that runs `action` in a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, environment):
+            process.submit(action).result()
+        yield lambda: process.submit(action).result()
+
+
+def race(label, theirs, ours):
+    with in_a_process(theirs, {}) as plainly, in_a_process(theirs, NEVER_FREE) as helped:
+        plain_time, helped_time, our_time = interleaved(plainly, helped, ours)
+    compare(label, plain_time, our_time)
+    compare("  if the baseline never gives memory back", helped_time, our_time)
 
 
 def write_camera_pairs(folder, source):
@@ -66,7 +103,6 @@ def measure(label, source, short_side, folder):
     sizes = {kind: bytes_below(one) / pixels for kind, one in contents.folders.items() if kind != "extra"}
     evidence = {row.mixed: random_evidence(row.shape) for row in rows}
     located = dict(zip(evidence, write_evidence(folder, "bench", evidence), strict=True))
-    photos = {row.mixed: read_image(find(row.mixed)).copy() for row in rows}
     copies = -(-LEAST_PHOTOS // len(rows))
     works = [
         MapWork(
@@ -74,15 +110,7 @@ def measure(label, source, short_side, folder):
         )
         for row in rows
     ]
-
-    def priors(function):
-        for work in works * copies:
-            function(photos[work.sample.mixed], evidence[work.sample.mixed], work.size)
-
-    def their_files():
-        for work in works * copies:
-            mixed = work.sample.mixed
-            np.save(folder / "prior.npy", baseline_priors(cv2.imread(find(mixed)), evidence[mixed], work.size)[0])
+    photos = [(find(work.sample.mixed), evidence[work.sample.mixed], work.size) for work in works] * copies
 
     def our_store():
         for _ in range(copies):
@@ -90,8 +118,8 @@ def measure(label, source, short_side, folder):
                 assert not make_parts(contents.path, "bench", contents.root, works[start : start + PART])
 
     label = f"{label}, size {short_side}"
-    compare(f"{label}, both priors", *interleaved(lambda: priors(baseline_priors), lambda: priors(our_priors)))
-    compare(f"{label}, from file to committed store", *interleaved(their_files, our_store))
+    race(f"{label}, both priors", *(functools.partial(priors_of, one, photos) for one in (baseline_priors, our_priors)))
+    race(f"{label}, from file to committed store", functools.partial(their_files, folder, photos), our_store)
     parts = ", ".join(f"{kind} {size:.2f}" for kind, size in sizes.items())
     print(f"  bytes a pixel: {parts}; the whole store {sum(sizes.values()):.2f}", flush=True)
 
@@ -107,9 +135,11 @@ def worker_memory(folder):
 
 
 if __name__ == "__main__":
-    # Both sides run as a worker does. A spare BLAS thread would spin, and fresh pages would decide the ratio.
+    # As a worker runs. A spare BLAS thread would spin.
     if not (ONE_THREAD | KEEP_MEMORY).items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | ONE_THREAD | KEEP_MEMORY)
+    for name in KEEP_MEMORY:  # This process has read them, and its children shall not.
+        del os.environ[name]
     for case in sys.argv[2:] or ("768", "native", "camera", "alone", "memory"):
         with scratch() as folder, one_core():
             if case == "memory":

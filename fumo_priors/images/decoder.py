@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pillow_heif
 import pyvips
+import simplejpeg
 from PIL import Image, UnidentifiedImageError
 from PIL.ExifTags import IFD, Base
 
@@ -114,6 +115,10 @@ class Picture:
         with self._decoding():
             if self._pillow:
                 return np.asarray(_pillow_rgb(self._pillow).reduce(shrink))
+            if self.format == "jpeg" and self._header.bands == 3 and shrink == 1:
+                with suppress(ValueError):  # It is a third faster, and leaves any file with a flaw to libvips.
+                    least = {"min_height": self._header.height // scale} if scale > 1 else {}
+                    return simplejpeg.decode_jpeg(self.data, strict=True, **least)
             try:
                 return _vips_rgb(self._open_with_vips(data=self._data_to_decode(), **options), shrink)
             except pyvips.Error:

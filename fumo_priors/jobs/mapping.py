@@ -19,7 +19,7 @@ from ..store.records import Need, Root
 from .map_task import MapWork, make_parts
 
 PART_SAMPLES = 256
-PART_BYTES = 200 * 2**20  # Uncompressed. Writing a part takes about twice this in memory.
+PART_BYTES = 200 * 2**20  # Uncompressed, as a worker holds it.
 _LONGEST_WAIT = 120  # Seconds that scored samples wait for their part to fill.
 
 

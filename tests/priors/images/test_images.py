@@ -261,3 +261,16 @@ def test_a_jpeg_with_an_end_marker_but_not_all_its_pixels_fails(tmp_path):
         file.write_bytes(damaged)
         with pytest.raises(BadInput, match="truncated or damaged"):
             read_image(file)
+
+
+@pytest.mark.parametrize("scale", [1, 2, 8])
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"progressive": True}, {"keep_rgb": True}]
+)
+def test_a_harmless_flaw_in_a_jpeg_changes_no_pixel(tmp_path, capfd, options, scale):
+    """Sound and flawed files go through different decoders."""
+    sound = save(tmp_path / "sound.jpg", photo(0, 120, 168), **options)
+    (flawed := tmp_path / "flawed.jpg").write_bytes(sound.read_bytes().replace(b"\xff\xdb", b"junk\xff\xdb", 1))
+    pixels = open_picture(sound).pixels(scale=scale)
+    assert pixels.shape == (120 // scale, 168 // scale, 3)
+    assert np.array_equal(pixels, open_picture(flawed).pixels(scale=scale)) and not capfd.readouterr().err

@@ -120,10 +120,22 @@ def test_opening_something_else_says_so(tmp_path):
 @pytest.mark.parametrize(("count", "side", "together"), [(1, 64, 1), (23, 64, 10), (3, 256, 1), (5, 7, 5)])
 def test_small_images_share_chunks_and_the_last_may_be_short(tmp_path, count, side, together):
     images = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
-    array = zarr.open_array(write_part(tmp_path, "0-of-1", "mixed", images.copy(), None) / "mixed", mode="r")
+    array = zarr.open_array(write_part(tmp_path, "0-of-1", "mixed", images, None) / "mixed", mode="r")
     assert array.chunks[0] == together and np.array_equal(array[...], images)
     for place, image in enumerate(images):
         assert np.array_equal(read_stored(Stored(str(array.store.root), place, (side, side), checksum(image))), image)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int64", "float32"])
+@pytest.mark.parametrize("channels", [(), (2,), (3,), (16,)])
+def test_plain_zarr_reads_every_type_and_finds_zeros_around_the_smaller_images(tmp_path, dtype, channels):
+    rng, shapes = np.random.default_rng(0), [(90, 41), (33, 120), (1, 1), (64, 64), (90, 120)]
+    images = [rng.integers(1, 256, (*shape, *channels)).astype(dtype)[::-1] for shape in shapes]
+    path = write_part(tmp_path, "0-of-1", "extra", images, None) / "extra"
+    for place, (padded, image) in enumerate(zip(zarr.open_array(path, mode="r")[...], images, strict=True)):
+        height, width = image.shape[:2]
+        assert np.array_equal(padded[:height, :width], image) and np.count_nonzero(padded) == image.size
+        assert np.array_equal(read_stored(Stored(str(path), place, (height, width), checksum(image))), image)
 
 
 @pytest.mark.parametrize("size", ["native", 64, 160])
@@ -147,10 +159,11 @@ def test_a_map_setting_writes_only_what_it_changes(tmp_path, store, precompute, 
         assert_same_sample(sample, open_store(tmp_path / "fresh")[name])
 
 
-def test_real_pairs_take_under_four_and_a_half_bytes_a_pixel(store, precompute):
-    precompute(real_data("real_full_size"), store, size="native")
+@pytest.mark.parametrize("name", ["real_full_size", "real89"])
+def test_real_pairs_take_under_four_and_a_half_bytes_a_pixel(store, precompute, name):
+    precompute(real_data(name), store, size="native")
     pixels, first = sum(one.mixed[..., 0].size for one in open_store(store).values()), bytes_below(store)
-    precompute(real_data("real_full_size"), store, size="native", config={"maps": {"epsilon": 0.01}})
+    precompute(real_data(name), store, size="native", config={"maps": {"epsilon": 0.01}})
     assert first <= 4.5 * pixels and bytes_below(store) <= 1.15 * first
 
 
