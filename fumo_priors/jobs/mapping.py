@@ -30,9 +30,8 @@ class MapJob:
         self._destination = (store, writer, root)
         self._bar = progress_bar("Maps", total)
         self._threads, self._counted_at = 0, -math.inf
-        # A small job is cut finer, so that it still keeps every worker busy.
-        self._part_samples = min(PART_SAMPLES, math.ceil(total / (2 * self._count_threads())))
-        self._unsent = total
+        self._part_samples, self._unsent = PART_SAMPLES, total
+        self._share_out()
         self._sources: deque[Iterator[MapWork]] = deque()
         self._filling: dict[tuple[int, ...], tuple[float, list[MapWork]]] = {}
         self._running: dict[Future, list[MapWork]] = {}
@@ -56,8 +55,7 @@ class MapJob:
 
     def finish(self) -> dict[Need, str]:
         """Wait for every part. Gives the causes of failures, as `make_parts` does."""
-        # Or one worker might be left with the last part while the others wait.
-        self._part_samples = min(self._part_samples, max(1, math.ceil(self._unsent / (2 * self._count_threads()))))
+        self._share_out()
         self.advance(longest_wait=0)
         while self._running:
             next(as_completed(self._running, loop=self._client.loop))
@@ -66,6 +64,10 @@ class MapJob:
 
     def close(self) -> None:
         self._bar.close()
+
+    def _share_out(self) -> None:
+        """Cut finer where little is left, or one worker might have the last part while the others wait."""
+        self._part_samples = min(self._part_samples, max(1, math.ceil(self._unsent / (2 * self._count_threads()))))
 
     def _count_threads(self) -> int:
         if time.monotonic() - self._counted_at > 1:  # Workers come and go, but asking takes a round trip.

@@ -1,5 +1,6 @@
 """One optimiser step of any method."""
 
+import functools
 import math
 import random
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
 
 from fumo_priors import FumoError
 from fumo_priors.interface.models import uses_bfloat16
@@ -52,7 +54,9 @@ class Stepper:
         if settings.compile:
             method.objective = torch.compile(method.objective, dynamic=False)  # type: ignore[method-assign]
         self._frozen = {name: one for name, one in method.network.named_parameters() if not one.requires_grad}
-        self.optimisers = _optimisers(method, device)
+        adamw, self._discriminators, muon = _optimisers(method, device)
+        # A checkpoint knows them by this order.
+        self.optimisers: list[Optimizer] = [one for one in (adamw, self._discriminators, muon) if one]
         self._rates = [[group["lr"] / settings.learning_rate for group in one.param_groups] for one in self.optimisers]
         self.schedule: dict[str, float] = {}  # Where the learning rate and the method's own schedules stand.
         accelerator.ddp_handler.find_unused_parameters = not method.uses_all_parameters
@@ -95,8 +99,7 @@ class Stepper:
             return None
         rate = learning_rate(step, settings)
         for number, (optimiser, parameters, norm) in enumerate(zip(self.optimisers, trained, norms, strict=True)):
-            is_discriminators = number == 1 and self.method.discriminator is not None
-            if not is_discriminators or self.method.discriminator_learns_at(step):
+            if optimiser is not self._discriminators or self.method.discriminator_learns_at(step):
                 if settings.clip_norm and values[len(totals) + number] > settings.clip_norm:
                     nn.utils.clip_grads_with_norm_(parameters, settings.clip_norm, norm)
                 for group, share in zip(optimiser.param_groups, self._rates[number], strict=True):
@@ -107,18 +110,21 @@ class Stepper:
         return dict(zip(totals, values, strict=False))
 
 
-def _optimisers(method: Method, device: torch.device) -> list[torch.optim.Optimizer]:
-    """The network's AdamW, then any discriminator's, then any Muon. A checkpoint knows them by that order."""
+def _optimisers(method: Method, device: torch.device) -> tuple[AdamW, AdamW | None, Muon | None]:
+    """The network's, the discriminator's, and that of the network's groups that ask for Muon."""
     settings, groups = method.loop, _trained_groups(method)
     rate, decay = settings.learning_rate, settings.weight_decay
-    for_adamw = [[group for group in groups if not group.get("muon")]]
-    for_adamw += [[{"params": method.discriminator.parameters()}]] if method.discriminator else []
+    for_adamw = [group for group in groups if not group.get("muon")]
     for_muon = [group for group in groups if group.get("muon")]
-    if not for_adamw[0] or any(one.ndim < 2 for group in for_muon for one in group["params"]):
+    if not for_adamw or any(one.ndim < 2 for group in for_muon for one in group["params"]):
         raise FumoError(f"Muon takes hidden layers' matrices and kernels. Give {method.name} a group for the rest.")
     dtype = torch.bfloat16 if uses_bfloat16(device, settings.precision) else torch.float32
-    adamws = [torch.optim.AdamW(some, rate, weight_decay=decay, fused=True) for some in for_adamw]
-    return [*adamws, *([Muon(for_muon, rate, decay, dtype)] if for_muon else [])]
+    adamw = functools.partial(AdamW, lr=rate, weight_decay=decay, fused=True)
+    return (
+        adamw(for_adamw),
+        adamw(method.discriminator.parameters()) if method.discriminator else None,
+        Muon(for_muon, rate, decay, dtype) if for_muon else None,
+    )
 
 
 def _trained_groups(method: Method) -> list[dict[str, Any]]:

@@ -48,8 +48,8 @@ class Dinov2:
         state, outputs = state + self._positions((height // self.patch, width // self.patch)), []
         for layer in (f"encoder.layer.{number}" for number in range(self._depth)):
             normed = norm(f"{layer}.norm1", state).to(projection[0].dtype)
-            parts = linear(f"{layer}.attention.all", normed).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-            state = state + linear(f"{layer}.attention.output.dense", attend(*parts).transpose(1, 2).flatten(2))
+            attended = attend(linear(f"{layer}.attention.all", normed), self._heads)
+            state = state + linear(f"{layer}.attention.output.dense", attended)
             normed = norm(f"{layer}.norm2", state)
             if f"{layer}.mlp.fc1.weight" in weights:
                 fed = linear(f"{layer}.mlp.fc2", F.gelu(linear(f"{layer}.mlp.fc1", normed)))
@@ -94,8 +94,11 @@ def _join(weights: Weights, layer: str) -> None:
                 weights[key] = weights[key] * (scale[:, None] if kind == "weight" else scale)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """All are (B, heads, tokens, width)."""
+def attend(projected: Tensor, heads: int) -> Tensor:
+    """(B, tokens, width), from each token's query, key and value side by side."""
+    query, key, value = projected.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= _FEW_TOKENS:
-        return (query * query.shape[3] ** -0.5 @ key.mT).softmax(-1) @ value
-    return F.scaled_dot_product_attention(query, key, value)
+        attended = (query * query.shape[3] ** -0.5 @ key.mT).softmax(-1) @ value
+    else:
+        attended = F.scaled_dot_product_attention(query, key, value)
+    return attended.transpose(1, 2).flatten(2)

@@ -48,8 +48,8 @@ class Attention(nn.Module):
         nn.init.zeros_(self.out.weight)
 
     def forward(self, state: Tensor) -> Tensor:
-        parts = self.project(state.flatten(2).mT).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        return state + self.out(attend(*parts).transpose(1, 2).flatten(2)).mT.unflatten(2, state.shape[2:])
+        attended = attend(self.project(state.flatten(2).mT), _HEADS)
+        return state + self.out(attended).mT.unflatten(2, state.shape[2:])
 
 
 class Network(nn.Module):

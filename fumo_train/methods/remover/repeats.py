@@ -22,8 +22,13 @@ def repeated_index(index: int, size: int, repeats: int, seed: int) -> int:
     """The examples come in rounds of `size`, each of which is gone through once in order and then in new orders."""
     lap, place = divmod(index, size)
     if lap % repeats:
-        place = int(np.random.default_rng([seed, lap]).permutation(size)[place])
+        place = _order(size, seed, lap)[place]
     return lap // repeats * size + place
+
+
+@functools.lru_cache(4)
+def _order(size: int, seed: int, lap: int) -> list[int]:
+    return np.random.default_rng([seed, lap]).permutation(size).tolist()
 
 
 def repeating(
