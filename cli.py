@@ -1,6 +1,5 @@
 """The `fumo` command. Each subcommand is one call of a documented function, imported only when it runs."""
 
-import atexit
 import gc
 import json
 import logging
@@ -580,7 +579,6 @@ def _is_first_process() -> bool:
 def main() -> None:
     # Searching torch's millions of objects for cycles while importing takes a quarter of the start-up.
     gc.set_threshold(700, 10, 1000)
-    atexit.register(gc.freeze)  # And so does taking them apart at the end.
     # On a CPU, torch would otherwise spend a quarter of its time on page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
