@@ -85,6 +85,7 @@ def save_random_alexnet(torch_home):
 
 
 def save_random_vgg(file):
-
-    torch.save({f"features.{name}": value for name, value in vgg.make_layers(vgg.cfgs["E"]).state_dict().items()}, file)
+    """In the format from before torch 1.6, which weights of that age have."""
+    state = {f"features.{name}": value for name, value in vgg.make_layers(vgg.cfgs["E"]).state_dict().items()}
+    torch.save(state, file, _use_new_zipfile_serialization=False)
     return file

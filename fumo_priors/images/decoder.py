@@ -1,4 +1,4 @@
-"""Opening a photo's bytes: with libvips, and with Pillow for the formats that libvips' wheel leaves out."""
+"""Opening a photo's bytes: with libvips, with Pillow for the formats that its wheel lacks, and with simplejpeg."""
 
 import io
 import warnings
@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import pillow_heif
 import pyvips
-import simplejpeg
 from PIL import Image, UnidentifiedImageError
 from PIL.ExifTags import IFD, Base
 
 from ..errors import BadInput
 from ..settings import Shape
-from . import png
+from . import jpeg, png
 
 MAX_PIXELS = 200_000_000
 _PILLOW_FORMATS = ("BMP", "AVIF", "HEIF", "PPM", "JPEG2000")
@@ -28,7 +27,6 @@ _VIPS_OPTIONS: dict[str, dict[str, Any]] = {
     "tiff": {},
     "gif": {},
 }
-_END_OF_JPEG, _READ_AHEAD = b"\xff\xd9", 16
 _LZMA_AND_ZSTD, _TIFF_JPEG, _YCBCR_AND_LAB = (34925, 50000), 7, (6, 8)
 
 pillow_heif.register_heif_opener()
@@ -103,7 +101,7 @@ class Picture:
         if self._pillow:
             return self.format == "bmp" and self._pillow.mode == "RGB"
         is_rgb = (self._header.interpretation, self._header.bands, self._field("palette")) == ("srgb", 3, None)
-        is_whole = self.format == "png" or (self.format == "jpeg" and self.data.endswith(_END_OF_JPEG))
+        is_whole = self.format == "png" or (self.format == "jpeg" and self.data.endswith(jpeg.END))
         return is_rgb and is_whole and self.orientation == 1
 
     def pixels(self, shrink: int = 1, scale: int = 1) -> np.ndarray:
@@ -111,33 +109,36 @@ class Picture:
 
         `shrink` divides the sides. So does `scale`, which is for a JPEG only, and spares most of its decoding.
         """
-        options = {"shrink": scale} if scale > 1 else {}
         with self._decoding():
             if self._pillow:
                 return np.asarray(_pillow_rgb(self._pillow).reduce(shrink))
-            if self.format == "jpeg" and self._header.bands == 3 and shrink == 1:
-                with suppress(ValueError):  # It is a third faster, and leaves any file with a flaw to libvips.
-                    least = {"min_height": self._header.height // scale} if scale > 1 else {}
-                    return simplejpeg.decode_jpeg(self.data, strict=True, **least)
-            try:
-                return _vips_rgb(self._open_with_vips(data=self._data_to_decode(), **options), shrink)
-            except pyvips.Error:
-                if self.format != "jpeg" or self.data.endswith(_END_OF_JPEG):
-                    raise
-                # Some phones leave out the end marker. The pixels are whole if what follows makes no difference.
-                ended, padded = (
-                    _vips_rgb(self._open_with_vips(self.data + end, fail_on=level, **options), shrink)
-                    for end, level in ((_END_OF_JPEG, "warning"), (b"\xaa" * 64 + _END_OF_JPEG, "error"))
-                )
-                if not np.array_equal(ended, padded):
-                    raise
-                return ended
+            if self.format == "jpeg":
+                return self._jpeg_pixels(shrink, scale)
+            return _vips_rgb(self._open_with_vips(), shrink)
 
-    def _data_to_decode(self) -> bytes:
-        """At its end marker a JPEG's decoder makes up the pixels that are missing. Without the marker, it fails."""
-        if self.format == "jpeg" and self.data.endswith(_END_OF_JPEG) and not self._field("jpeg-multiscan"):
-            return self.data[: -len(_END_OF_JPEG)] + bytes(_READ_AHEAD)
-        return self.data
+    def _jpeg_pixels(self, shrink: int, scale: int) -> np.ndarray:
+        """simplejpeg is a third faster, and tells of any flaw. libvips converts inks, streams, and forgives flaws."""
+        header, is_cmyk = self._header, self._header.interpretation == "cmyk"
+        if is_cmyk or shrink > 1:
+            jpeg.decode_if_sound(self.data, (1, 1), is_cmyk)  # Only to check it.
+        else:
+            least = (header.height // scale, header.width // scale) if scale > 1 else None
+            if (pixels := jpeg.decode_if_sound(self.data, least)) is not None:
+                return pixels
+
+        def with_vips(data: bytes, **options: Any) -> np.ndarray:
+            return _vips_rgb(self._open_with_vips(data, shrink=scale, **options), shrink)
+
+        try:
+            return with_vips(self.data if self._field("jpeg-multiscan") else jpeg.without_end(self.data))
+        except pyvips.Error:
+            if self.data.endswith(jpeg.END):
+                raise
+            # Some phones leave out the end marker. The pixels are whole if what follows makes no difference.
+            ended = with_vips(self.data + jpeg.END, fail_on="warning")
+            if not np.array_equal(ended, with_vips(self.data + b"\xaa" * 64 + jpeg.END, fail_on="error")):
+                raise
+            return ended
 
     def _is_for_pillow(self) -> bool:
         """The TIFFs that this libvips misreads or lacks a codec for. Pillow is right about them only at 8 bits."""

@@ -13,17 +13,19 @@ from ..store.snapshot import Coverage
 from .pending import Claims
 
 # Compressed bytes a pixel, as measured on real photos. An extra map is taken for one channel of floats.
-_BYTES: dict[Kind, float] = {"images": 1.8, "lowpass": 0.5, "intensity": 0.1, "extra": 3.5}
+_BYTES: dict[Kind, float] = {"images": 1.75, "lowpass": 0.5, "intensity": 0.2, "extra": 3.5}
+_LEVELS, _PER_LEVEL = 5, 1.33  # The blurred image takes that at these levels, and this much more for each one fewer.
 _SMOOTHING = 0.2  # Enlarging the sides by a factor lowers the bytes a pixel by this power of it.
 
 
 def check_space(coverage: Coverage, samples: Iterable[SampleRow]) -> int:
     """Refuse if the disk cannot hold what these samples lack. Gives their number."""
     claims, side = Claims(coverage), coverage.root.maps.size
+    rates = _BYTES | {"lowpass": _BYTES["lowpass"] * _PER_LEVEL ** (_LEVELS - coverage.root.maps.residual_levels)}
     count, needed, enlarged, for_enlarging = 0, 0.0, 0, 0.0
     for sample in samples:
         needs = claims.first_to_need(sample)
-        at_own_size = math.prod(sample.shape) * sum(_BYTES[kind] for kind, _ in needs)
+        at_own_size = math.prod(sample.shape) * sum(rates[kind] for kind, _ in needs)
         factor = min(fit_short_side(sample.shape, side)) / min(sample.shape)
         size = at_own_size * factor ** (2 - _SMOOTHING * (factor > 1))
         count, needed = count + 1, needed + size

@@ -39,7 +39,10 @@ def fit_extra(values: np.ndarray, shape: Shape, size: Shape, name: str) -> np.nd
         raise BadInput(f"{name} has shape {values.shape}; a map is (H, W), or has up to {MOST_CHANNELS} channels")
     height, width = values.shape[:2]
     if abs(height * shape[1] - width * shape[0]) >= max(shape):  # More than rounding explains.
-        raise BadInput(f"{name} is {width}×{height}, which has not the proportions of its {shape[1]}×{shape[0]} photo")
+        raise BadInput(
+            f"{name} is {width}×{height}, which has not the proportions of its {shape[1]}×{shape[0]} photo; "
+            "if it shows the whole photo stretched, resize it to the photo's size"
+        )
     if values.dtype.kind == "f":
         with np.errstate(over="ignore"):
             values = values.astype(np.float32)

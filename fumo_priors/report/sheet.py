@@ -101,6 +101,8 @@ def _write(rows: list[_Row], columns: list[View], path: Path) -> None:
         if view.colours:
             scale = ScalarMappable(Normalize(view.low, view.high), view.colours)
             legend = figure.colorbar(scale, cax=panel(column, top + 0.05, 0.12, 0.2), orientation="horizontal")
+            if view.is_relative:
+                legend.set_ticks([view.low, view.high], labels=["lowest", "highest"])
             legend.ax.tick_params(labelsize=8)
 
     file = io.BytesIO()

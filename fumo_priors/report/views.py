@@ -19,6 +19,7 @@ class View:
     colours: str | None = None  # A Matplotlib colour map; None for a photo.
     low: float = 0.0
     high: float = 1.0
+    is_relative: bool = False  # Whether the scale is each picture's own.
 
 
 PHOTO = View("Photo")
@@ -37,7 +38,7 @@ FULL_REFLECTION = 0.25  # The |mixed − target| that is drawn as intensity 1, a
 
 def extra_view(name: str) -> View:
     """A user's map has no known range, so each is drawn from its own lowest value to its highest."""
-    return View(f"{name}, lowest to highest", "viridis")
+    return View(f"{name}, lowest to highest", "viridis", is_relative=True)
 
 
 def pictures(sample: Sample, long_side: int) -> dict[View, np.ndarray]:

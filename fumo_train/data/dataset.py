@@ -1,5 +1,6 @@
 """`PriorDataset`: the trainer's crops, for a loop of your own."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fumo_priors import FumoError, Store
 from fumo_priors.interface import Tables, combine
 
 from ..settings import PAPER_JITTER, TrainSettings
@@ -42,8 +44,7 @@ class PriorDataset(Dataset[dict[str, Tensor]]):
         opened = [open_complete(path) for path in as_paths(stores)]
         require_paired(opened)
         require_same_priors(opened)
-        names = dict.fromkeys(name for store in opened for name in store.extra_names) if extra is None else extra
-        names = [names] if isinstance(names, str) else names
+        names = _all_extra(opened) if extra is None else [extra] if isinstance(extra, str) else extra
         self._crops = Crops(opened, settings.data, seed, [*PRIORS, *names, *["reflection"] * reflection])
         self.ids = [name for store in opened for name in store.ids]  # Of each item's sample.
         self._stores = np.repeat(range(len(opened)), list(map(len, opened)))
@@ -64,6 +65,17 @@ class PriorDataset(Dataset[dict[str, Tensor]]):
     def drawn(self, number: int) -> dict[str, Tensor]:
         """The very example of this number that `fumo train` draws, with replacement and by the stores' `weights`."""
         return _as_tensors(self._crops(number))
+
+
+def _all_extra(stores: Sequence[Store]) -> list[str]:
+    counts = sum((Counter(store.extra_names) for store in stores), Counter[str]())
+    everywhere = [name for name, count in counts.items() if count == sum(map(len, stores))]
+    if partly := [name for name in counts if name not in everywhere]:
+        raise FumoError(
+            f"Some samples have no extra map named {partly[0]!r}. Give it to them all, or name the maps that you "
+            f"want, as in extra={everywhere}."
+        )
+    return everywhere
 
 
 def _as_tensors(example: Example) -> dict[str, Tensor]:

@@ -107,7 +107,7 @@ class Remover:
     def prepare(self, photo: np.ndarray, prior: Prior | None, extra: Example | None = None) -> Prepared:
         if self.as_published:
             return prepare_as_published(photo, prior, self.scorer.settings.maps, self.as_published)
-        return prepare(photo, prior, self.scorer.settings.maps, extra)
+        return prepare(photo, prior, self.scorer.settings.maps, extra, self.method_type.tiled)
 
     def _fitted(self, extra: Example, shape: Shape) -> Example:
         if set(extra) != set(wanted := self.method_type.extra()):

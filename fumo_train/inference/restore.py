@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from fumo_priors.interface import MapSettings, fit_short_side, resize, resize_extra
+from fumo_priors.interface import MapSettings, Shape, fit_long_side, fit_short_side, resize, resize_extra
 from fumo_priors.interface.models import Prior, prior_maps
 
 from ..data.augment import Example
@@ -23,6 +23,7 @@ from ..settings import DataSettings
 from .full_resolution import apply_curve, carry
 
 _TILE_IN_CROPS = 2  # A tile's area in training crops, so that an ordinary photo is one tile.
+_MOST_ASPECT = 12  # More than a phone's panorama has.
 
 
 @dataclass
@@ -37,16 +38,23 @@ def working_maps(trained_on: MapSettings, data: DataSettings) -> MapSettings:
     return replace(trained_on, size=data.usual_side or trained_on.size)
 
 
-def prepare(photo: np.ndarray, prior: Prior | None, maps: MapSettings, extra: Example | None = None) -> Prepared:
+def prepare(photo: np.ndarray, prior: Prior | None, maps: MapSettings, extra: Example | None, tiled: bool) -> Prepared:
     """`prior` is the (H, W, 3) uint8 photo's evidence or an (h, w) intensity map, or None if the model reads none.
 
     `extra` has the user's own maps, at any size.
     """
-    working = resize(photo, fit_short_side(photo.shape[:2], maps.size))
+    working = resize(photo, _working_size(photo.shape[:2], maps.size, tiled))
     priors = {} if prior is None else prior_maps(working, prior, maps)
     for name, values in (extra or {}).items():
         priors[name] = np.atleast_3d(resize_extra(values, working.shape[:2])).astype(np.float32)
     return Prepared(photo, working, {"mixed": working / np.float32(255)} | priors)
+
+
+def _working_size(shape: Shape, short_side: int | str, tiled: bool) -> Shape:
+    """A strip that is run whole gets a smaller one, as attention's cost grows with the square of its length."""
+    if not tiled and isinstance(short_side, int) and max(shape) > _MOST_ASPECT * min(shape):
+        return fit_long_side(shape, _MOST_ASPECT * short_side)
+    return fit_short_side(shape, short_side)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from fumo_priors import FumoError
+from fumo_priors.interface import log
 from fumo_priors.interface.models import uses_bfloat16
 
 from ..data.loader import Batch
@@ -52,6 +53,7 @@ class Stepper:
         if checkpointing and hasattr(method.network, "enable_gradient_checkpointing"):
             method.network.enable_gradient_checkpointing()
         if settings.compile:
+            log.info("The first step compiles the model, which can take several minutes.")
             method.objective = torch.compile(method.objective, dynamic=False)  # type: ignore[method-assign]
         self._frozen = {name: one for name, one in method.network.named_parameters() if not one.requires_grad}
         adamw, self._discriminators, muon = _optimisers(method, device)

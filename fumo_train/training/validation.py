@@ -20,7 +20,8 @@ def validate_removal(method: Method) -> Validation:
         sample = held_out[ids[place]]
         assert sample.target is not None
         extra = {name: sample.stored_extra(name) for name in method.extra()}
-        prepared = prepare(sample.mixed, sample.intensity if method.reads_priors() else None, maps, extra)
+        prior = sample.intensity if method.reads_priors() else None
+        prepared = prepare(sample.mixed, prior, maps, extra, method.tiled)
         outputs = restore(method, prepared.inputs, method.loop.precision)
         result = at_full_size(prepared, outputs)
         figures.append([score(image, sample.target) for image in (result, sample.mixed) for score in (psnr, ssim)])

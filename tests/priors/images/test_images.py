@@ -274,3 +274,17 @@ def test_a_harmless_flaw_in_a_jpeg_changes_no_pixel(tmp_path, capfd, options, sc
     pixels = open_picture(sound).pixels(scale=scale)
     assert pixels.shape == (120 // scale, 168 // scale, 3)
     assert np.array_equal(pixels, open_picture(flawed).pixels(scale=scale)) and not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("shrink", [1, 2])
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_no_pixel_of_a_jpeg_is_made_up(tmp_path, options, mode, shrink):
+    file = save(tmp_path / "a.jpg", Image.fromarray(photo(0, 400, 500)).convert(mode), quality=95, **options)
+    assert open_picture(file).pixels(shrink).shape == (400 // shrink, 500 // shrink, 3)
+    data = file.read_bytes()
+    start = data[: len(data) * 9 // 10]
+    for damaged in (start + b"\xff\xd9", start + b"\xff\xd9" + bytes(100), start + data[len(start) + 1500 :]):
+        file.write_bytes(damaged)
+        with pytest.raises(BadInput, match=r"a\.jpg: it is truncated or damaged"):
+            open_picture(file).pixels(shrink)

@@ -192,3 +192,13 @@ def test_limit_takes_a_seeded_sample_that_grows(tmp_path, store, precompute):
     with pytest.raises(FumoError, match="would take some off its list"):
         precompute(photos, store, limit=5)
     assert precompute(photos, store).scored == 5
+
+
+@pytest.mark.parametrize("change", [{"residual_levels": 2}, {"residual_levels": 4}, {"temperature": 0.5}])
+def test_a_job_knows_about_how_much_a_changed_setting_writes(store, precompute, caplog, change):
+    caplog.set_level("INFO", "fumo")
+    precompute(real_data("real89"), store, size="native")
+    before = bytes_below(store)
+    precompute(real_data("real89"), store, size="native", config={"maps": change})
+    said = float(re.findall(r"will take about ([\d.]+)MB", caplog.text)[-1])
+    assert said * 1e6 == pytest.approx(bytes_below(store) - before, rel=0.3)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from helpers import fumo, photo, read_lines, save, snapshot, with_glare, write_lines
@@ -98,6 +100,16 @@ def test_the_dataset_crops_and_flips_them_with_the_rest(tmp_path, store, precomp
     assert "labels" not in PriorDataset(store, extra=["depth"])[0]
     with pytest.raises(FumoError, match="no extra map named 'dpth'"):
         PriorDataset(store, extra=["dpth"])
+
+
+def test_a_map_that_some_samples_lack_names_the_choice(tmp_path, store, precompute):
+    manifest = write(tmp_path)
+    lines = list(map(json.loads, manifest.read_text().splitlines()))
+    del lines[0]["extra"]["labels"]
+    manifest.write_text("\n".join(map(json.dumps, lines)))
+    precompute(manifest, store, size="native")
+    with pytest.raises(FumoError, match=r"no extra map named 'labels'.* extra=\['depth'"):
+        PriorDataset(store)
 
 
 def test_a_method_trains_validates_and_removes_with_them(tmp_path, store, precompute):

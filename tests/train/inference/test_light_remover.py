@@ -115,3 +115,11 @@ def test_a_jpeg_result_keeps_colour_and_date_but_no_location(tmp_path, light):
     assert remove(tmp_path / "in", light, tmp_path / "out", format="jpeg").made == 0
     save(tmp_path / "out/a.jpg", read_image(tmp_path / "out/a.jpg") // 2)
     assert "edited" in remove(tmp_path / "in", light, tmp_path / "out", format="jpeg").failures["a.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "working"), [((100, 1200), (288, 3456)), ((9, 2000), (15, 3456)), ((60_000, 1), (3456, 1))]
+)
+def test_a_strip_costs_no_more_than_a_panorama(light, shape, working):
+    strip = cv2.resize(photo(0), shape[::-1])
+    assert light.prepare(strip, None).working.shape[:2] == working and light(strip).shape == strip.shape
