@@ -52,7 +52,7 @@ def scratch():
 
 
 def command(*arguments):
-    """Run `fumo`. Gives its seconds, and the peak resident bytes of its main process and of its largest child."""
+    """Run `fumo`. Gives its seconds, and the peak resident bytes of its main process and of its largest descendant."""
     began, main, child = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile() as errors:
         process = psutil.Popen([FUMO, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=errors)
@@ -60,7 +60,7 @@ def command(*arguments):
         while process.poll() is None:
             main = max(main, _peak(process))
             if tick % 30 == 0:  # Finding children reads every process's record, which takes time from the job.
-                children = process.children()
+                children = process.children(recursive=True)
             child = max([child, *map(_peak, children)])
             tick += 1
             time.sleep(0.03)

@@ -25,15 +25,20 @@ def same_picture_labels(signatures: Sequence[bytes], hashes: Sequence[str]) -> n
     tolerance = np.minimum(_TOLERANCE, _CONTRAST_SHARE * cells.std(axis=1, dtype=np.float32))
     coarse = np.rint(cells.reshape(-1, 8, SIGNATURE_SIDE**2 // 8).mean(axis=2, dtype=np.float32)).astype(np.int64)
     by_total = np.argsort(cells.sum(axis=1))
+    probes = cells[:, :: 2 * (SIGNATURE_SIDE + 1)].T.copy()  # A few cells rule out most pairs, and cost far less.
 
     rng = np.random.default_rng(0)
     pairs = []
     for _ in range(_GRIDS):
         keys = (coarse + rng.integers(_GRID_STEP, size=8)) // _GRID_STEP @ 32 ** np.arange(8)
         order = by_total[np.argsort(keys[by_total], kind="stable")]
+        keys = keys[order]
         for gap in range(1, _NEIGHBOURS + 1):
-            share_a_cell = keys[order[gap:]] == keys[order[:-gap]]
+            share_a_cell = keys[gap:] == keys[:-gap]
             one, other = order[gap:][share_a_cell], order[:-gap][share_a_cell]
+            for probe in probes:
+                near = np.abs(probe[one] - probe[other]) < _TOLERANCE
+                one, other = one[near], other[near]
             close = np.abs(cells[one] - cells[other]).max(axis=1, initial=0) < tolerance[one]
             pairs.append(np.stack([distinct[one[close]], distinct[other[close]]]))
 
