@@ -189,7 +189,7 @@ class Picture:
             raise BadInput(f"cannot decode {self.path}: {self._cause(error)}") from None
 
     def _cause(self, error: Exception) -> str:
-        if not isinstance(error, pyvips.Error):
+        if not isinstance(error, pyvips.Error | jpeg.LostPixels):
             return str(error).strip().partition("\n")[0] or type(error).__name__
         if self.format == "tiff" and (bits := np.max(self.tags.get(Base.BitsPerSample, 8))) > 8 and bits % 8:
             return f"its samples have {bits} bits; save it with 8 or 16"

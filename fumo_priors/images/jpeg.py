@@ -15,6 +15,10 @@ _LOST_PIXELS = re.compile(
 _READ_AHEAD = 16
 
 
+class LostPixels(Exception):
+    """The decoder found data missing."""
+
+
 def decode_if_sound(data: bytes, least: Shape | None, is_cmyk: bool = False) -> np.ndarray | None:
     """(h, w, C) uint8 at the smallest scale that gives `least`, or whole. None if its first flaw may be harmless."""
     height, width = least or (0, 0)
@@ -22,7 +26,7 @@ def decode_if_sound(data: bytes, least: Shape | None, is_cmyk: bool = False) -> 
         return simplejpeg.decode_jpeg(data, "CMYK" if is_cmyk else "RGB", min_height=height, min_width=width)
     except ValueError as error:
         if _LOST_PIXELS.search(str(error)):
-            raise ValueError("it is truncated or damaged") from None
+            raise LostPixels from None
         return None
 
 

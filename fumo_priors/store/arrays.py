@@ -30,7 +30,7 @@ def checksum(array: np.ndarray) -> int:
 def write_part(parent: Path, writer: str, name: str, entries: Sequence[np.ndarray], index: object) -> Path:
     """Commit a new part, whose one array has these entries."""
     part = parent / f"{time.time_ns():x}_{uuid.uuid4().hex[:6]}_{writer}"
-    write_entries(part / name, entries)
+    write_entries(part / name, entries, are_photos=name == "images")
     sizes = {name: file.size for name, file in files_below(part).items()}
     if len(sizes) != 2:
         raise FumoError(f"{part} was removed while it was being written. Run again to continue.")

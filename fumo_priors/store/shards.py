@@ -39,7 +39,7 @@ class _Shard(NamedTuple):
     spans: list[list[int]]  # Each chunk's offset and length.
 
 
-def write_entries(array: Path, entries: Sequence[np.ndarray]) -> None:
+def write_entries(array: Path, entries: Sequence[np.ndarray], are_photos: bool) -> None:
     """Create an array of (H, W) or (H, W, C) entries of one type, each in the top left of the largest one's room."""
     import zarr  # Slow to import, and only writing needs it.
     from zarr.codecs import TransposeCodec, ZstdCodec
@@ -48,6 +48,7 @@ def write_entries(array: Path, entries: Sequence[np.ndarray]) -> None:
     shape, dtype = np.max([entry.shape for entry in entries], axis=0).tolist(), entries[0].dtype
     together = min(len(entries), max(1, _CHUNK_BYTES // (math.prod(shape) * dtype.itemsize)))
     # Neighbours in a row of one channel are alike, so their differences take a third less room.
+    has_differences = dtype == np.uint8
     planar = [TransposeCodec(order=(0, 3, 1, 2))] if len(shape) == 3 else []
     zarr.create_array(
         str(array),
@@ -55,15 +56,15 @@ def write_entries(array: Path, entries: Sequence[np.ndarray]) -> None:
         dtype=dtype,
         chunks=(together, *shape),
         shards=(len(entries) + -len(entries) % together, *shape),
-        filters=[*planar, Delta(dtype="u1")] if dtype == np.uint8 else [],
+        filters=[*planar, Delta(dtype="u1")] if has_differences else [],
         compressors=ZstdCodec(level=1),
         chunk_key_encoding={"name": "default", "separator": "."},
     )
-    arrange = _differences if dtype == np.uint8 else _padded
+    arrange = _differences if has_differences else _padded
     chunks = (
         arrange(entries[start : start + together], [together, *shape]) for start in range(0, len(entries), together)
     )
-    compressor = zstandard.ZstdCompressor(compression_params=_FOR_PHOTOS if array.name == "images" else _FOR_MAPS)
+    compressor = zstandard.ZstdCompressor(compression_params=_FOR_PHOTOS if are_photos else _FOR_MAPS)
     compressed = (compressor.compress(chunk.data) for chunk in chunks)
     write_whole(array / _shard_name(1 + len(shape)), _with_index(compressed), durable=True)
 

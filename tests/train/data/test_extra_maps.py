@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from helpers import fumo, photo, read_lines, save, snapshot, with_glare, write_lines
@@ -103,11 +101,9 @@ def test_the_dataset_crops_and_flips_them_with_the_rest(tmp_path, store, precomp
 
 
 def test_a_map_that_some_samples_lack_names_the_choice(tmp_path, store, precompute):
-    manifest = write(tmp_path)
-    lines = list(map(json.loads, manifest.read_text().splitlines()))
+    lines = read_lines(manifest := write(tmp_path))
     del lines[0]["extra"]["labels"]
-    manifest.write_text("\n".join(map(json.dumps, lines)))
-    precompute(manifest, store, size="native")
+    precompute(write_lines(manifest, lines), store, size="native")
     with pytest.raises(FumoError, match=r"no extra map named 'labels'.* extra=\['depth'"):
         PriorDataset(store)
 
